@@ -1,0 +1,10 @@
+# The hooks use the tools in .venv, so they always agree with `make test`.
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: ruff and mypy
+        entry: make lint
+        language: system
+        types: [python]
+        pass_filenames: false

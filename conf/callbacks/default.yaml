@@ -1,0 +1,21 @@
+monitor:
+  _target_: gradlight.GradientMonitor
+  params: "*"
+  taps: ${taps}
+  exclude: []
+  group_by: []
+  every_n_steps: null # follows trainer.log_every_n_steps
+  histogram_every_n_steps: 50
+  signals: [updates, ranks, underflow, comm]
+  clipped_norm: true
+  graph: true
+
+guard:
+  _target_: gradlight.GradientGuard
+  on_nonfinite: skip
+  on_spike: report
+  dirpath: ${paths.output_dir}/incidents
+  spike_factor: 10.0
+  max_skips: 10
+  max_incidents: 10
+  max_bytes: 1073741824

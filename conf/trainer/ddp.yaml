@@ -1,0 +1,8 @@
+# Every GPU, on NCCL.
+defaults:
+  - default
+  - _self_
+
+accelerator: cuda
+devices: auto
+strategy: grid

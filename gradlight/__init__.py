@@ -1,0 +1,78 @@
+"""See, change and send gradients in PyTorch Lightning.
+
+The names in `__all__` are the public interface. They load on first use, so that reading a run never
+imports torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradlight import rules as rules
+    from gradlight.autograd.check import check_gradients as check_gradients
+    from gradlight.autograd.cpp import include_dir as include_dir
+    from gradlight.autograd.graph import backward_graph as backward_graph
+    from gradlight.autograd.record import record as record
+    from gradlight.autograd.rewrite import rewrite as rewrite
+    from gradlight.autograd.rewrite import straight_through as straight_through
+    from gradlight.autograd.state import State as State
+    from gradlight.autograd.tap import Tap as Tap
+    from gradlight.autograd.tap import tap as tap
+    from gradlight.autograd.units import gradient_scale as gradient_scale
+    from gradlight.board.reader import read as read
+    from gradlight.comm.errors import CommError as CommError
+    from gradlight.comm.ops import exchange as exchange
+    from gradlight.comm.ops import recv as recv
+    from gradlight.comm.ops import ring_shift as ring_shift
+    from gradlight.comm.ops import send as send
+    from gradlight.comm.scope import cross_rank as cross_rank
+    from gradlight.stats.summary import Summary as Summary
+    from gradlight.stats.tally import summarize as summarize
+    from gradlight.training.gradient_rules import GradientRules as GradientRules
+    from gradlight.training.guard.callback import GradientGuard as GradientGuard
+    from gradlight.training.monitor import GradientMonitor as GradientMonitor
+    from gradlight.training.pipeline.module import PipelineModule as PipelineModule
+    from gradlight.training.replay.api import replay as replay
+    from gradlight.training.strategy import GridStrategy as GridStrategy
+
+_HOMES = {
+    "CommError": "comm.errors",
+    "GradientGuard": "training.guard.callback",
+    "GradientMonitor": "training.monitor",
+    "GradientRules": "training.gradient_rules",
+    "GridStrategy": "training.strategy",
+    "PipelineModule": "training.pipeline.module",
+    "State": "autograd.state",
+    "Summary": "stats.summary",
+    "Tap": "autograd.tap",
+    "backward_graph": "autograd.graph",
+    "check_gradients": "autograd.check",
+    "cross_rank": "comm.scope",
+    "exchange": "comm.ops",
+    "gradient_scale": "autograd.units",
+    "include_dir": "autograd.cpp",
+    "read": "board.reader",
+    "record": "autograd.record",
+    "recv": "comm.ops",
+    "replay": "training.replay.api",
+    "rewrite": "autograd.rewrite",
+    "ring_shift": "comm.ops",
+    "send": "comm.ops",
+    "straight_through": "autograd.rewrite",
+    "summarize": "stats.tally",
+    "tap": "autograd.tap",
+}
+
+if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name
+    __all__ = [*_HOMES, "rules"]
+
+    def __getattr__(name):
+        if name == "rules":
+            return importlib.import_module("gradlight.rules")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gradlight' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"gradlight.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,3 @@
+from gradlight.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Taps, rewrites and other tools that work on one process's autograd graph."""

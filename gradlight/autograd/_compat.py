@@ -1,0 +1,116 @@
+"""Every private torch attribute that this layer uses."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# (where, class, attribute). A wrapper can only be in use if its file has been imported.
+WRAPPERS = (
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+)
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    for place, kind, attribute in WRAPPERS:
+        if place in sys.modules and isinstance(module, getattr(sys.modules[place], kind)):
+            inner: nn.Module = getattr(module, attribute)
+            return inner
+    return None
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """Goes up with every in-place change to the tensor or to a view of the same memory."""
+    return tensor._version
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_is_partial() -> bool:
+    """Inside a backward pass: whether it was given `inputs`, as `autograd.grad` always is."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Inside a backward pass: runs `callback` at its very end, after DDP has stored its averages."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def inside_transform(tensor: Tensor) -> bool:
+    """Whether the tensor is a stand-in of torch.func or of a batched backward, with no values to read."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
+def sequence_number(node: Node) -> int:
+    """The node's place in forward. The engine runs the ready node with the highest first."""
+    return int(node._sequence_nr())
+
+
+def next_sequence_number() -> int:
+    """The number that this thread's next node will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def custom_function(node: Node) -> type | None:
+    """The Python autograd.Function that made the node."""
+    return getattr(node, "_forward_cls", None)
+
+
+def output_shapes(node: Node) -> list[tuple[int, ...]]:
+    shapes = []
+    for metadata in node._input_metadata:
+        with contextlib.suppress(RuntimeError):  # a nested tensor has none
+            shapes.append(tuple(metadata.shape))
+    return shapes
+
+
+@functools.cache
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_tensors(node: Node) -> list[Tensor]:
+    """What the node holds now. Nothing is unpacked, which under checkpointing would rerun the forward."""
+    held = []
+    for name in _saved_attributes(type(node)):
+        with contextlib.suppress(RuntimeError):  # backward has freed them
+            saved = getattr(node, name)
+            held += [each.data for each in (saved if isinstance(saved, tuple) else [saved])]
+    return [data for data in held if isinstance(data, Tensor)]
+
+
+def running_node() -> Node | None:
+    """The node whose backward is running on this thread."""
+    return torch._C._current_autograd_node()
+
+
+OperationMode = TorchDispatchMode  # sees every operation, in backward too, below autograd
+
+
+def eager_only(function: Function) -> Function:
+    """torch.compiler.disable, keeping the function's type."""
+    return cast(Function, torch.compiler.disable(function))
+
+
+def run_while_tracing(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, keeping the function's type."""
+    return cast(Function, torch.compiler.assume_constant_result(function))

@@ -1,0 +1,80 @@
+"""Taps on a module's outputs. They are tensor hooks, which leave the values and the graph as they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from gradlight.autograd._compat import version, view_base
+from gradlight.autograd.module_hook import ModuleHook
+from gradlight.autograd.outputs import map_tensors, tensors_in
+from gradlight.autograd.tap import CompiledTap
+
+
+class ModuleTap(ModuleHook):
+    """While `armed()`, reports the gradient of every tensor that the module returns."""
+
+    def __init__(
+        self, name: str, module: nn.Module, armed: Callable[[], bool], report: Callable[[Tensor], None]
+    ) -> None:
+        super().__init__(module)
+        self.name, self._armed, self._report = name, armed, report
+        self._leaves: dict[Tensor, RemovableHandle] = {}
+        self._views: list[tuple[Tensor, int]] = []
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return None
+        if torch.compiler.is_compiling():
+            return map_tensors(lambda t: CompiledTap.apply(t, self.name, False) if t.requires_grad else t, output)
+        if self._armed():
+            targets = [_target(t, (args, kwargs)) for t in tensors_in(output) if t.requires_grad]
+            for target in dict.fromkeys(targets):
+                self._hook(target)
+        return None
+
+    def _hook(self, tensor: Tensor) -> None:
+        # Reading grad_fn also refreshes a view that was changed through an alias; without that,
+        # register_hook crashes the process.
+        if tensor.grad_fn is None:
+            if tensor not in self._leaves:  # a leaf outlives the step, and keeps its hooks
+                self._leaves[tensor] = tensor.register_hook(self._fire)
+            return
+        tensor.register_hook(self._fire)
+        if view_base(tensor) is not None:
+            witness = tensor.detach()  # shares the version counter
+            witness.data = witness.new_empty(0)  # but keeps no memory alive
+            self._views.append((witness, version(witness)))
+
+    def _fire(self, grad: Tensor | None) -> None:
+        if grad is not None:
+            self._report(grad)
+
+    def finish(self) -> bool:
+        """Ends a step. False if a hooked view was changed in place, which makes autograd bypass the hook."""
+        intact = all(version(witness) == before for witness, before in self._views)
+        for handle in self._leaves.values():
+            handle.remove()
+        self._leaves, self._views = {}, []
+        return intact
+
+    def remove(self) -> None:
+        self.finish()
+        super().remove()
+
+
+def _target(output: Tensor, inputs: Any) -> Tensor:
+    """The tensor to hook. A base keeps its hooks through in-place changes, where a view loses them.
+
+    The base has the view's gradient if it has the same elements and the module itself made it, as with
+    nn.Linear on 3-D input.
+    """
+    base = view_base(output)
+    if base is None or base.grad_fn is None or (base.numel(), base.dtype) != (output.numel(), output.dtype):
+        return output
+    if any(stride == 0 and size > 1 for stride, size in zip(output.stride(), output.shape, strict=True)):
+        return output
+    borrowed = any(base is given or base is view_base(given) for given in tensors_in(inputs))
+    return output if borrowed else base

@@ -1,0 +1,178 @@
+"""`State`: values that a Function's forward, its backward and outside code all share."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradlight.autograd.outputs import map_tensors, tensors_in
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_STORABLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+def _kept(value: Any) -> Any:
+    """The value with its tensors detached, in containers that detach whatever is put in them later."""
+    if type(value) is list:
+        return _List(map(_kept, value))
+    if type(value) is dict:
+        return _Dict((key, _kept(part)) for key, part in value.items())
+    if type(value) is tuple:
+        return tuple(map(_kept, value))
+    # Even a tensor that needs no gradient yet: a Function's output joins the graph only after forward returns.
+    return value if isinstance(value, _List | _Dict) else map_tensors(Tensor.detach, value)
+
+
+class _List(list[Any]):
+    def append(self, value: Any) -> None:
+        super().append(_kept(value))
+
+    def insert(self, index: Any, value: Any) -> None:
+        super().insert(index, _kept(value))
+
+    def extend(self, values: Iterable[Any]) -> None:
+        super().extend(_kept(list(values)))
+
+    def __iadd__(self, values: Iterable[Any]) -> "_List":  # type: ignore[misc]
+        self.extend(values)
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, _kept(value))
+
+
+class _Dict(dict[Any, Any]):
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, _kept(value))
+
+    def update(self, *others: Any, **values: Any) -> None:
+        super().update(_kept(dict(*others, **values)))
+
+    def __ior__(self, other: Any) -> "_Dict":  # type: ignore[misc]
+        self.update(other)
+        return self
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return super().setdefault(key, _kept(default))
+
+
+def _copied(value: Any, tensor: Callable[[Tensor], Tensor], strict: bool = False) -> Any:
+    """A copy in plain containers. With `strict`, raises TypeError for what `weights_only` would not load."""
+    if type(value) in (list, _List, tuple, set):
+        return (list if type(value) is _List else type(value))(_copied(part, tensor, strict) for part in value)
+    if type(value) in (dict, _Dict):
+        return {_copied(key, tensor, strict): _copied(part, tensor, strict) for key, part in value.items()}
+    if strict and isinstance(value, np.generic):
+        value = value.item()
+    if strict and not isinstance(value, Tensor) and type(value) not in _STORABLE:
+        raise TypeError(type(value).__name__)
+    return map_tensors(tensor, value)
+
+
+class State(nn.Module):
+    """Attributes that hold Python values and tensors. Pass it to a Function as an argument, and keep it on `ctx`.
+
+    It never keeps a graph alive: tensors are stored detached, sharing their memory, also inside lists and dicts,
+    which are copied in for that. As a module's attribute it follows `.to()` and is saved in checkpoints. DDP
+    leaves it alone, so each rank has its own.
+    """
+
+    def __init__(self, **initial: Any) -> None:
+        super().__init__()
+        self._values: dict[str, Any] = _Dict()
+        self._where = torch.empty(0)  # follows .to(), so that loaded tensors know where to go
+        self._unsaved: set[str] = set()
+        for name, value in initial.items():
+            if name.startswith("_") or name in vars(self):
+                raise AttributeError(f"a State cannot hold {name!r}, as torch modules use that name.")
+            setattr(self, name, value)
+
+    def _current(self) -> dict[str, Any]:
+        values: dict[str, Any] = vars(self).get("_values", {})
+        if _sandboxes and self not in _sandboxes[-1][0]:
+            originals, convert = _sandboxes[-1]
+            originals[self] = values
+            values = self._values = _kept(_copied(values, convert))
+        return values
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return super().__getattr__(name)
+        try:
+            return self._current()[name]
+        except KeyError:
+            raise AttributeError(f"this State has no {name!r}. It holds {list(self._current())}.") from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in vars(self):
+            super().__setattr__(name, value)
+        elif hasattr(State, name):
+            raise AttributeError(f"a State cannot hold {name!r}, as torch modules use that name.")
+        else:
+            self._current()[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._current():
+            del self._current()[name]
+        else:
+            super().__delattr__(name)
+
+    def __dir__(self) -> list[str]:
+        return [*object.__dir__(self), *self._values]
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._values.items())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "State":
+        self._where = fn(self._where)
+        self._values.update(map_tensors(fn, dict(self._values)))
+        return self
+
+    def get_extra_state(self) -> dict[str, Any]:
+        values = {}
+        for name, value in self._values.items():
+            try:
+                values[name] = _copied(value, Tensor.detach, strict=True)
+            except TypeError as kind:
+                if name not in self._unsaved:
+                    self._unsaved.add(name)
+                    log.warning("gradlight: State.%s is not saved, as a checkpoint cannot hold a %s.", name, kind)
+        return {"version": FORMAT_VERSION, "values": values}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if state["version"] > FORMAT_VERSION:
+            raise ValueError(f"this State was saved in format {state['version']}. Upgrade gradlight to load it.")
+        for name, value in state["values"].items():
+            device = next(tensors_in(self._values.get(name)), self._where).device
+            self._values[name] = _copied(value, lambda tensor: tensor.to(device, copy=True))  # noqa: B023
+
+
+_sandboxes: list[tuple[dict[State, dict[str, Any]], Callable[[Tensor], Tensor]]] = []
+
+
+@contextlib.contextmanager
+def sandbox(convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Within this, any State that is used works on a copy, whose tensors `convert` makes."""
+    _sandboxes.append(({}, convert))
+    try:
+        yield
+    finally:
+        for state, values in _sandboxes.pop()[0].items():
+            state._values = values
+
+
+def snapshot(state: State) -> Callable[[], None]:
+    """Returns a function that puts the values back as they are now."""
+    saved = _copied(state._values, Tensor.clone)
+
+    def restore() -> None:
+        state._values.clear()
+        state._values.update(_copied(saved, Tensor.clone))
+
+    return restore

@@ -1,0 +1,38 @@
+"""What counts as a spike in a gradient norm, for the guard and for the findings alike."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterable
+
+WINDOW = 100
+LEAST = 5  # steps of history before any spike is called, and spikes in a row that make a new level
+SIGMAS = 6.0
+
+
+class SpikeDetector:
+    """A spike is `factor` times the recent median, and far outside the recent spread too."""
+
+    def __init__(self, factor: float = 10.0, history: Iterable[float] = (), streak: Iterable[float] = ()) -> None:
+        self._factor = factor
+        self.history = deque(history, WINDOW)  # logarithms of good steps' norms
+        self.streak = list(streak)  # those of the spikes since the last good step
+
+    def spike(self, norm: float) -> float | None:
+        """Takes the next norm. Returns the usual one if this is a spike."""
+        if not 0 < norm < math.inf:
+            return None
+        level = math.log(norm)
+        if len(self.history) >= LEAST:
+            middle = statistics.median(self.history)
+            if level - middle > math.log(self._factor) and level - middle > SIGMAS * self._spread(middle):
+                self.streak.append(level)
+                if len(self.streak) == LEAST:
+                    self.history, self.streak = deque(self.streak, WINDOW), []
+                return math.exp(middle)
+        self.history.append(level)
+        self.streak = []
+        return None
+
+    def _spread(self, middle: float) -> float:
+        return 1.4826 * statistics.median(abs(level - middle) for level in self.history)

@@ -1,0 +1,60 @@
+"""Events for TensorBoard's own tabs, for people without the plugin: Custom Scalars, HParams and Text."""
+
+import html
+import time
+from typing import Any
+
+from fsspec.core import url_to_fs
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.hparams import api_pb2, plugin_data_pb2
+
+from gradlight.board import encoding, tags
+from gradlight.board.findings import find
+from gradlight.board.gradients import Gradients
+from gradlight.board.reader import Run
+from gradlight.board.text import printable
+
+_MOST_BYTES_TO_REREAD = 500 << 20
+_CHARTS = {
+    "Global norm": ["^overview/grad_norm"],
+    "Norm at each tap": ["^tap_norm/"],
+    "Norm on each replica": ["^rank_norm/"],
+    "Loss": ["^train/loss", "^val/loss"],
+}
+
+
+def _hparams(tag: str, **content: Any) -> bytes:
+    data = plugin_data_pb2.HParamsPluginData(**content).SerializeToString()
+    value = {"tag": f"_hparams_/{tag}", "metadata": {"plugin_data": {"plugin_name": "hparams", "content": data}}}
+    return bytes(Summary(value=[value]).SerializeToString())
+
+
+def opening_event(hyperparameters: dict[str, Any]) -> bytes:
+    charts = [{"title": title, "multiline": {"tag": patterns}} for title, patterns in _CHARTS.items()]
+    layout = layout_pb2.Layout(category=[{"title": "Gradlight", "chart": charts}])
+    summary = encoding.text("custom_scalars__config__", layout.SerializeToString(), "custom_scalars")
+    if hyperparameters:
+        kinds = {bool: ("bool_value", api_pb2.DATA_TYPE_BOOL), str: ("string_value", api_pb2.DATA_TYPE_STRING)}
+        start, columns = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time()), []
+        for name, value in hyperparameters.items():
+            field, kind = kinds.get(type(value), ("number_value", api_pb2.DATA_TYPE_FLOAT64))
+            setattr(start.hparams[name], field, value)
+            columns.append({"name": name, "type": kind})
+        metrics = [{"name": {"tag": tag}} for tag in ("train/loss", "val/loss", tags.GRAD_NORM)]
+        summary += _hparams("experiment", experiment={"hparam_infos": columns, "metric_infos": metrics})
+        summary += _hparams("session_start_info", session_start_info=start)
+    return encoding.event(0, summary)
+
+
+def findings_event(folder: str) -> bytes:
+    """Reads the run back, and puts its findings in the Text tab."""
+    system, path = url_to_fs(folder)
+    files = (entry for entry in system.ls(path, detail=True) if "tfevents" in entry["name"])
+    step, lines = 0, ["This run is large. See its findings with `gradlight report`, or in the Gradlight tab."]
+    if sum(entry["size"] for entry in files) <= _MOST_BYTES_TO_REREAD:
+        gradients = Gradients(Run(folder))
+        step = int(gradients.steps[-1]) if len(gradients.steps) else 0
+        # Markdown leaves the inside of an HTML block alone, so names stay text.
+        lines = [f"<p><b>{f.kind}</b>: {html.escape(printable(f.message))}</p>" for f in find(gradients)]
+    return encoding.event(step, encoding.text("gradlight/findings", "\n\n".join(lines) or "No findings.", "text"))

@@ -1,0 +1,1 @@
+"""The Gradlight tab in TensorBoard."""

@@ -1,0 +1,16 @@
+"""`gradlight check`: one step in float64 on the configured layout, against one process on the same batch."""
+
+import tempfile
+
+from gradlight.cli.jobs import Job, Program
+
+
+def _prove(job: Job) -> int:
+    from gradlight.cli.proof import prove
+
+    return prove(job)
+
+
+def main(arguments: list[str]) -> int:
+    with tempfile.TemporaryDirectory(prefix="gradlight-check-") as folder:
+        return Program("check", [f"paths.log_dir='{folder}'", *arguments], _prove).run()

@@ -1,0 +1,44 @@
+"""The entry points. Each command imports only what it needs, so that `report` starts at once."""
+
+import importlib
+import sys
+
+from gradlight.cli.errors import explain
+
+USAGE = """\
+usage: gradlight COMMAND ...
+
+  train OVERRIDES        train a model; the same as `python train.py`
+  check OVERRIDES        prove a layout's gradients against one process
+  report RUN [--json]    print what is wrong with a run's gradients
+  replay INCIDENT        name the origin of a bad step
+
+`gradlight COMMAND --help` says more."""
+COMMANDS = ("train", "check", "report", "replay")
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    try:
+        status: int = importlib.import_module(f"gradlight.cli.{command}").main(arguments)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        print(explain(error), file=sys.stderr)
+        return 1
+    return status
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or [""]
+    if command in COMMANDS:
+        sys.exit(_run(command, arguments))
+    if command in ("-h", "--help"):
+        print(USAGE)
+        return
+    print(f"error: there is no command {command!r}.\n{USAGE}" if command else USAGE, file=sys.stderr)
+    sys.exit(2)
+
+
+def train() -> None:
+    sys.exit(_run("train", sys.argv[1:]))

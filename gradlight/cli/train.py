@@ -1,0 +1,13 @@
+"""`gradlight train`, which is also `python train.py`."""
+
+from gradlight.cli.jobs import Job, Program
+
+
+def _fit(job: Job) -> int:
+    from gradlight.cli.fit import fit  # a process that only starts ranks never pays for importing Lightning
+
+    return fit(job)
+
+
+def main(arguments: list[str]) -> int:
+    return Program("train", arguments, _fit).run()

@@ -1,0 +1,1 @@
+"""Differentiable communication between ranks."""

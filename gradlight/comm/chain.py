@@ -1,0 +1,191 @@
+"""Puts moved messages into the autograd graph, in one chain.
+
+Each node takes the empty token of the node before it and returns a new one. So a receive enters the graph, a
+rank that only sends can start backward, and backward is the exact reverse of forward on every rank.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradlight.comm._compat import graph_is_retained, will_run
+from gradlight.comm.errors import Call, CommError
+from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, Outgoing, differentiable
+from gradlight.comm.transfer import Route
+from gradlight.comm.wire import MessageId, Spec
+
+
+class Debt(NamedTuple):
+    """A message whose gradient is still to travel, to or from `peer`."""
+
+    peer: int
+    id: MessageId
+    specs: list[Spec]
+    devices: list[torch.device]
+
+    @staticmethod
+    def of(message: Outgoing | Incoming) -> "Debt":
+        places, via = differentiable(message), message.offer.via
+        specs, devices = [message.offer.specs[i] for i in places], [message.tensors[i].device for i in places]
+        return Debt(message.peer if via is None else via, message.id, specs, devices)
+
+
+@dataclass
+class Link:
+    """What one node remembers. It holds no tensor, and its chain only weakly, so the graph has no cycle."""
+
+    route: Route
+    chain: "weakref.ref[Chain]"
+    op: str
+    peer: int  # the one to name in errors
+    to_receive: list[Debt] = field(default_factory=list)
+    to_send: list[Debt] = field(default_factory=list)
+    relay: tuple[int, int] | None = None
+    previous: "Link | None" = None
+    followed: bool = False
+    spent: bool = False
+
+    def refusal(self, reason: str) -> CommError:
+        what = f"failed in backward: {reason}."
+        return CommError(self.route.describe(Call(self.op, "backward"), self.peer, what))
+
+    def check_reached(self, ctx: Any) -> None:
+        """Called by the node after this one, whose first input is this one's token."""
+        if not will_run(ctx.next_functions[0][0]):
+            raise self.refusal(
+                "autograd.grad and backward(inputs=) leave it out, while the peer waits for it. Use "
+                "scope.grad(loss, inputs) on every rank"
+            )
+
+
+class Chain:
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.held: Sequence[Tensor] = ()  # leaves whose .grad must wait until the whole chain has run
+        self.root = self.token = torch.empty(0, device="cpu")
+        self._last: Link | None = None
+
+    @property
+    def last(self) -> Link | None:
+        """The newest link, unless a backward pass has used the chain up."""
+        return None if self._last is None or self._last.spent else self._last
+
+    def exchange(self, call: Call, sends: Sequence[Outgoing], recvs: Sequence[Incoming]) -> None:
+        """Moves the messages. Afterwards the tensors of `recvs` are part of the graph."""
+        for batch in self.route.transfer(call, sends, recvs):
+            self.attach(call.op, batch)
+
+    def relay(self, src: int, dst: int) -> None:
+        self._append(Link(self.route, weakref.ref(self), "relay", dst, relay=(src, dst)), [], [])
+
+    def join(self, loss: Tensor) -> Tensor:
+        return loss if self.last is None else JoinFunction.apply(self.token, loss, self.last)
+
+    def attach(self, op: str, batch: Batch) -> None:
+        """Adds a node for messages that have moved, if any of them has a gradient to come."""
+        sent, received = ([m for m in messages if differentiable(m)] for messages in batch)
+        if not sent and not received:
+            return
+        link = Link(self.route, weakref.ref(self), op, (*sent, *received)[0].peer)
+        link.to_receive, link.to_send = list(map(Debt.of, sent)), list(map(Debt.of, received))
+        inputs, arrived = ([m.tensors[i] for m in side for i in differentiable(m)] for side in (sent, received))
+        outputs = iter(self._append(link, inputs, arrived))
+        for message in received:
+            for place in differentiable(message):
+                message.tensors[place] = next(outputs)
+
+    def _append(self, link: Link, inputs: list[Tensor], arrived: list[Tensor]) -> list[Tensor]:
+        link.previous = self.last
+        if link.previous is None:
+            self.root = self.token = HoldFunction.apply(torch.empty(0, device="cpu").requires_grad_(), *self.held)
+        else:
+            link.previous.followed = True
+        self.token, *outputs = ExchangeFunction.apply(self.token, link, arrived, *inputs)
+        self._last = link
+        return list(outputs)
+
+
+class HoldFunction(torch.autograd.Function):
+    """The chain's start. It gives its inputs no gradient, but autograd finishes them only after it has run."""
+
+    gives_gradient = False  # for backward_graph, as is `cross_rank` below
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class ExchangeFunction(torch.autograd.Function):
+    """(token, tensors sent) to (token, tensors received). The data has already moved when forward runs.
+
+    Backward is the mirrored exchange, and is itself differentiable. No tensor is saved.
+    """
+
+    cross_rank = True
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, link: Link, arrived: list[Tensor], *sent: Tensor) -> tuple[Tensor, ...]:
+        ctx.link, ctx.token_device = link, token.device
+        ctx.label = Call(link.op).with_peer(f"rank {link.peer}")
+        ctx.set_materialize_grads(False)
+        # The token's device decides the thread and the stream of a node that has no other output.
+        device = next((tensor.device for tensor in (*sent, *arrived) if not tensor.is_cpu), token.device)
+        return torch.empty(0, device=device), *arrived
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        link: Link = ctx.link
+        if link.spent:
+            raise link.refusal("backward has run through it before. Use retain_graph, or a scope for each backward")
+        if token is None and link.followed:
+            raise link.refusal(f"later operations of its scope were left out; {SKIPPED_BACKWARD}")
+        if link.previous is not None:
+            link.previous.check_reached(ctx)
+        # With create_graph, this exchange lengthens the chain, and the next backward pass begins with it.
+        chain, call = link.chain() or Chain(link.route), Call(link.op, "backward")
+        answers = _relay(chain, call, *link.relay) if link.relay else _answer(chain, call, link, grads)
+        link.spent = not graph_is_retained()
+        return torch.empty(0, device=ctx.token_device), None, None, *answers
+
+
+def _answer(chain: Chain, call: Call, link: Link, grads: Sequence[Tensor | None]) -> list[Tensor]:
+    remaining = iter(grads)
+    sends = []
+    for debt in link.to_send:
+        given = zip(debt.specs, debt.devices, remaining, strict=False)
+        filled = [spec.allocate(device).zero_() if g is None else g.to_dense() for spec, device, g in given]
+        sends.append(Outgoing.of(filled, debt.peer, answers=debt.id))
+    recvs = [Incoming.of(debt.peer, answers=debt.id) for debt in link.to_receive]
+    chain.exchange(call, sends, recvs)
+    devices = [device for debt in link.to_receive for device in debt.devices]
+    arrived = [grad for message in recvs for grad in message.tensors]
+    return [grad.to(device) for grad, device in zip(arrived, devices, strict=True)]
+
+
+def _relay(chain: Chain, call: Call, src: int, dst: int) -> list[Tensor]:
+    gradient = Incoming.of(dst, answers=(src, dst))
+    chain.exchange(call, [], [gradient])
+    chain.exchange(call, [Outgoing.of(gradient.value, src, answers=gradient.offer.answers)], [])
+    return []
+
+
+class JoinFunction(torch.autograd.Function):
+    """(token, loss) to the loss, so that its backward runs the whole chain."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, loss: Tensor, last: Link) -> Tensor:
+        ctx.last, ctx.token_device = last, token.device
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        ctx.last.check_reached(ctx)
+        return torch.empty(0, device=ctx.token_device), grad, None

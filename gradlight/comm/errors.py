@@ -1,0 +1,19 @@
+"""The error that communication ends in, and the words for where it happened."""
+
+from typing import NamedTuple
+
+_PREPOSITIONS = {"send": "to", "recv": "from"}
+
+
+class CommError(RuntimeError):
+    """A peer died, stalled or disagreed. The group cannot be used for cross-rank operations afterwards."""
+
+
+class Call(NamedTuple):
+    """What a rank is doing, in the user's terms."""
+
+    op: str
+    phase: str = "forward"
+
+    def with_peer(self, peer: str) -> str:
+        return f"{self.op} {_PREPOSITIONS.get(self.op, 'with')} {peer}"

@@ -1,0 +1,93 @@
+"""The differentiable operations. A value is a tensor, None, or nested tuples, lists and dicts of them."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from gradlight.autograd._compat import eager_only, in_backward
+from gradlight.comm._compat import in_function_forward
+from gradlight.comm.errors import Call
+from gradlight.comm.messages import Incoming, Outgoing
+from gradlight.comm.scope import Scope, chain_of, current, distributed, peer_of
+
+Value = TypeVar("Value")
+
+
+def send(x: Any, dst: int, *, grad_from: int | None = None) -> None:
+    """Sends `x` to rank `dst`, and waits until it is taken. In backward, its gradient comes back.
+
+    With `grad_from`, the gradient comes through that rank, which calls `scope.relay`.
+    """
+    _run("send", [(x, dst)], [], grad_from)
+
+
+def recv(src: int, *, grad_to: int | None = None) -> Any:
+    """Returns what rank `src` sends, whatever its shape and dtype. In backward, its gradient goes back.
+
+    With `grad_to`, the gradient goes through that rank, which calls `scope.relay`.
+    """
+    return _run("recv", [], [src], grad_to)[0]
+
+
+def exchange(send: Iterable[tuple[Any, int]] = (), recv: Iterable[int] = ()) -> tuple[Any, ...]:
+    """Sends each (value, rank) of `send` while it receives one value from each rank of `recv`."""
+    sends = list(send)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in sends):
+        raise TypeError("exchange takes send=[(value, rank), ...], a list of pairs.")
+    return _run("exchange", sends, list(recv))
+
+
+def ring_shift(x: Value, offset: int = 1) -> Value:
+    """Sends `x` to `rank + offset`, and returns what `rank - offset` sent. A lone rank gets `x` itself."""
+    if not distributed() or dist.get_world_size() == 1:
+        return x
+    scope = _scope("ring_shift", [])
+    if operator.index(offset) % scope.size == 0:
+        return x
+    to, source = (scope.rank + offset) % scope.size, (scope.rank - offset) % scope.size
+    shifted: Value = _run("ring_shift", [(x, to)], [source])[0]
+    return shifted
+
+
+@eager_only
+def _scope(op: str, peers: Sequence[Any]) -> Scope:
+    scope = current.get()
+    recomputed = in_backward() or in_function_forward()
+    if scope is not None and not recomputed:
+        return scope
+    what = Call(op).with_peer(f"rank {', '.join(map(str, peers))}") if peers else op
+    where = f"rank {dist.get_rank() if distributed() else 0}: {what} was refused"
+    if recomputed:
+        raise RuntimeError(
+            f"{where} in {'backward' if in_backward() else 'forward'}: it runs inside checkpoint(), a hook or a "
+            "custom Function, where the peer would not repeat it. Move it outside."
+        )
+    raise RuntimeError(
+        f"{where} in forward: it is outside a scope. Call it inside `with gl.cross_rank() as scope:`, or train "
+        "with gl.GridStrategy."
+    )
+
+
+@eager_only
+def _run(op: str, sends: Sequence[tuple[Any, int]], srcs: Sequence[int], via: int | None = None) -> tuple[Any, ...]:
+    scope = _scope(op, [*(dst for _, dst in sends), *srcs])
+
+    def route(peer: int) -> int | None:
+        role = "grad_from" if sends else "grad_to"
+        return None if via is None or via == peer else peer_of(scope, op, role, via)
+
+    outgoing = []
+    for value, dst in sends:
+        peer = peer_of(scope, op, "dst", dst)
+        through = route(peer)
+        try:
+            outgoing.append(Outgoing.of(value, peer, via=through))
+        except (TypeError, ValueError) as error:
+            what = Call(op).with_peer(f"rank {peer}")
+            raise type(error)(f"rank {scope.rank}: {what} was refused in forward: {error}.") from None
+    incoming = [Incoming.of(peer_of(scope, op, "src", src), via=route(src)) for src in srcs]
+    if chain := chain_of(scope):
+        chain.exchange(Call(op), outgoing, incoming)
+    return tuple(message.value for message in incoming)

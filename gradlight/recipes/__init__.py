@@ -1,0 +1,1 @@
+"""The built-in models and data, written with public names only."""

@@ -1,0 +1,72 @@
+"""Which kernel serves which device."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradlight.stats import portable
+from gradlight.stats.layout import Partial
+from gradlight.stats.summary import Table
+
+log = logging.getLogger(__name__)
+
+# Takes tensors of one device and dtype, a positive factor to apply to their values, and whether to count bins.
+Kernel = Callable[[Sequence[Tensor], float | Tensor, bool], Partial]
+_FAST_DTYPES = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
+
+
+@functools.cache
+def _cpu_kernel() -> Kernel:
+    try:
+        from gradlight.stats import cpu
+    except ImportError as error:
+        log.warning("gradlight: statistics use the slower portable kernel, as numba is missing (%s).", error)
+        return portable.run
+    return cpu.run
+
+
+_refused: set[torch.device] = set()
+
+
+@functools.cache
+def fast_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
+    """The best kernel for plain tensors of this kind."""
+    if dtype not in _FAST_DTYPES or device in _refused:
+        return portable.run
+    if device.type == "cuda":
+        return triton_if_sound(device, dtype)
+    return _cpu_kernel() if device.type == "cpu" else portable.run
+
+
+def triton_if_sound(device: torch.device, dtype: torch.dtype) -> Kernel:
+    """Tries the Triton kernel on awkward values first. That waits for the device, once for each dtype."""
+    ramp = torch.arange(70_001, dtype=torch.float32, device=device)
+    awkward = ramp.sin() * (ramp % 11 - 8).exp()
+    awkward[:3] = awkward.new_tensor([math.nan, -math.inf, 0.0])
+    tensors = [values.to(dtype) for values in (awkward, ramp[:777].cos() + 1000, ramp[:0], ramp[:1])]
+
+    def tried(kernel: Kernel, histogram: bool) -> Table[int]:
+        rows, owners, bins = kernel(tensors, 0.25, histogram)
+        counts = {} if bins is None else dict(enumerate(bins.cpu().numpy()))
+        return Table.merged([Table(owners.tolist(), rows.cpu().numpy(), counts)]).only([0, 1, 3])
+
+    try:
+        from gradlight.stats import cuda
+
+        for histogram in (False, True):
+            ours, truth = tried(cuda.run, histogram), tried(portable.run, histogram)
+            same_bins = all(np.array_equal(ours.bins[key], counts) for key, counts in truth.bins.items())
+            if not (same_bins and np.allclose(ours.rows, truth.rows, rtol=1e-6, atol=1e-9)):
+                raise ArithmeticError("it disagrees with the portable kernel")
+    except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
+        _refused.add(device)
+        log.warning(
+            "gradlight: statistics on %s use the slower portable kernel, as Triton's failed (%r).", device, error
+        )
+        return portable.run
+    return cuda.run

@@ -1,0 +1,41 @@
+"""One asynchronous copy to the host for any number of small tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class HostCopy:
+    """Begins to copy at once. `copy[tensor]` waits for it, on any thread, and gives that tensor's values."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        by_device = defaultdict(list)
+        for tensor in tensors:
+            if not tensor.is_cpu:
+                by_device[tensor.device].append(tensor)
+        self._events: list[torch.Event] = []
+        self._copies: dict[Tensor, Tensor] = {}
+        for device, group in by_device.items():
+            group.sort(key=Tensor.element_size, reverse=True)  # keeps each part aligned
+            packed = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in group])
+            host = packed.to("cpu", non_blocking=device.type == "cuda")
+            if device.type == "cuda":
+                self._events.append(torch.Event(device))
+                self._events[-1].record(torch.accelerator.current_stream(device))
+            for tensor, part in zip(group, host.split([tensor.nbytes for tensor in group]), strict=True):
+                self._copies[tensor] = part.view(tensor.dtype).view(tensor.shape)
+
+    @property
+    def ready(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def __getitem__(self, tensor: Tensor) -> NDArray[Any]:
+        if tensor.is_cpu:
+            return tensor.numpy()
+        for event in self._events:
+            event.synchronize()
+        return self._copies[tensor].numpy().copy()  # pinned memory is scarce, so nothing keeps a view of it

@@ -1,0 +1,1 @@
+"""Surviving a bad step, and keeping what is needed to explain it."""

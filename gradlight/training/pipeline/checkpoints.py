@@ -1,0 +1,63 @@
+"""Between the stages' state and a checkpoint that is exactly the one a single process would write."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradlight.autograd.outputs import map_tensors
+from gradlight.comm.grid import Grid
+from gradlight.training.optimizers import parameters_of
+from gradlight.training.peers import collect
+
+
+def from_all_stages(grid: Grid, own: Any) -> list[Any]:
+    """On rank 0, the first replica's values by stage, on the CPU. Other ranks get nothing."""
+    return collect(map_tensors(Tensor.cpu, own), grid.host_group) if grid.replica == 0 else []
+
+
+def whole_model_state(grid: Grid, own: dict[str, Any]) -> dict[str, Any]:
+    whole: Any = OrderedDict()
+    whole._metadata = {}  # each module's version, which load_state_dict reads
+    for part, versions in from_all_stages(grid, (dict(own), getattr(own, "_metadata", {}))):
+        whole.update(part)
+        whole._metadata.update(versions)
+    return whole or own
+
+
+class OptimizerShare:
+    """Cuts an optimizer that was made for the whole model down to this stage's parameters, in place."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        whole = optimizer.state_dict()["param_groups"]
+        self._whole = [{key: group[key] for key in ("params", "param_names") if key in group} for group in whole]
+        self._places = [place for place, p in enumerate(parameters_of(optimizer)) if not p.is_meta]
+        for group in optimizer.param_groups:
+            kept = [not parameter.is_meta for parameter in group["params"]]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key][:] = [entry for entry, keep in zip(group[key], kept, strict=True) if keep]
+        for parameter in [parameter for parameter in optimizer.state if parameter.is_meta]:
+            del optimizer.state[parameter]
+
+    def gathered(self, grid: Grid) -> dict[str, Any]:
+        own = self._optimizer.state_dict()
+        parts = from_all_stages(grid, {self._places[place]: state for place, state in own["state"].items()})
+        groups = [group | whole for group, whole in zip(own["param_groups"], self._whole, strict=True)]
+        return {
+            "state": dict(sorted({k: v for part in parts for k, v in part.items()}.items())),
+            "param_groups": groups,
+        }
+
+    def own_part(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        if [len(group["params"]) for group in saved["param_groups"]] != [len(g["params"]) for g in self._whole]:
+            raise ValueError("the checkpoint's optimizer has other parameter groups than this model's.")
+        own = self._optimizer.state_dict()["param_groups"]
+        groups = [
+            group | {key: mine[key] for key in whole}
+            for group, mine, whole in zip(saved["param_groups"], own, self._whole, strict=True)
+        ]
+        state = {mine: saved["state"][place] for mine, place in enumerate(self._places) if place in saved["state"]}
+        return {"state": state, "param_groups": groups}

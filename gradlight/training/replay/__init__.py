@@ -1,0 +1,1 @@
+"""Running a recorded bad step again, to find where it began."""

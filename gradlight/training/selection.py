@@ -1,0 +1,44 @@
+"""Which parameters a monitor shows, and under what names."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor, nn
+
+from gradlight.autograd.names import Pattern, all_parameter_names, parameter_names, select_modules
+
+# Parameters that are not shown still count in the global norm. They share this label, which no name can be.
+HIDDEN = ""
+
+
+class Labels:
+    """A parameter's label is its name, the name of the block that it is merged into, or `HIDDEN`."""
+
+    def __init__(
+        self, model: nn.Module, params: Sequence[Pattern], exclude: Sequence[Pattern], blocks: Sequence[Pattern]
+    ) -> None:
+        self._model, self._params, self._exclude, self._blocks = model, params, exclude, blocks
+        self._labels: dict[Tensor, str] = {}
+        self._refresh()
+
+    def _refresh(self) -> None:
+        def matching(chosen: Sequence[Pattern]) -> set[Tensor]:
+            names = {name for pattern in chosen for name in pattern.names(self._model)}
+            return {parameter for name, parameter in all_parameter_names(self._model) if name in names}
+
+        shown = matching(self._params) - matching(self._exclude)
+        blocks = select_modules(self._model, self._blocks)
+        for parameter, name in parameter_names(self._model).items():
+            parts = name.split(".")
+            outer = (".".join(parts[:depth]) for depth in range(1, len(parts)))
+            label = next((block for block in outer if block in blocks), name)
+            self._labels[parameter] = label if parameter in shown else HIDDEN
+
+    def __getitem__(self, parameter: Tensor) -> str:
+        if parameter not in self._labels:  # added since fit began, or not the module's at all
+            self._refresh()
+        return self._labels.setdefault(parameter, HIDDEN)
+
+    def shown(self, parameters: Iterable[Tensor]) -> list[str]:
+        """The labels of these parameters in the model's order."""
+        wanted = {self[parameter] for parameter in parameters} - {HIDDEN}
+        return [label for label in dict.fromkeys(self._labels.values()) if label in wanted]

@@ -1,0 +1,143 @@
+"""One oracle for every Trainer configuration. In each, watching leaves the weights bit for bit as they were."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+import gradlight as gl
+from tests.ranks import on_ranks
+from tests.training.harness import Net, Setup, loader, trainer_for, weights
+from tests.training.oracle import TAPS, reference
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|returned `None`)")
+TOLERANCE = {"64-true": 1e-6, "32-true": 2e-4, "16-mixed": 1e-2, "bf16-mixed": 6e-2}
+
+
+def allowed(setup):
+    # Lightning itself refuses to clip for a fused optimizer under mixed precision.
+    return not (setup.optimizer == "fused" and setup.clip and "mixed" in setup.precision)
+
+
+def covering(together=2, **choices):
+    """Few setups, among which every `together` values of different options meet."""
+    rows = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+    random.Random(0).shuffle(rows)
+    left = {Setup(**row): set(itertools.combinations(row.items(), together)) for row in rows if allowed(Setup(**row))}
+    chosen = []
+    while new := left[best := max(left, key=lambda setup: len(left[setup]))]:
+        chosen.append(best)
+        left = {setup: pairs - new for setup, pairs in left.items()}
+    return chosen
+
+
+COMMON = {
+    "precision": list(TOLERANCE),
+    "optimizer": ["sgd", "adam", "fused"],
+    "accumulate": [1, 2, 3],
+    "clip": [None, "norm", "value"],
+    "checkpoint": [None, "reentrant", "plain"],
+}
+ALONE = [
+    *covering(3, **COMMON),
+    *covering(precision=["32-true", "16-mixed"], optimizer=["sgd", "fused"], accumulate=[1, 2], none_at=[2, 3]),
+    Setup("64-true", "lbfgs"),
+    Setup(compile="aot_eager", accumulate=2, checkpoint="plain"),
+    Setup("16-mixed", compile="aot_eager"),
+    Setup(compile="inductor"),
+]
+DDP = [
+    *covering(**COMMON, bucket_view=[False, True], replicas=[2]),
+    Setup(spare=True, replicas=2, accumulate=2, bucket_view=True),
+    Setup(compile="aot_eager", replicas=2),
+]
+GRID = covering(
+    **COMMON | {"checkpoint": [None, "plain"]},
+    replicas=[2],
+    stages=[2],
+    microbatches=[1, 2, 4],
+    schedule=["1f1b", "gpipe"],
+    bucket_view=[False, True],
+)
+GROUPS = {
+    "ddp": DDP,
+    "three replicas": [Setup(replicas=3, accumulate=2), Setup("16-mixed", "fused", replicas=3)],
+    "grid": [*GRID, Setup(spare=True, replicas=2, stages=2, microbatches=3)],
+    "stages": [
+        Setup("64-true", stages=4, microbatches=8, clip="norm"),
+        Setup("16-mixed", "fused", stages=4, microbatches=2),
+    ],
+    "micro-batches": [Setup("64-true", replicas=2, microbatches=3, accumulate=2)],
+}
+
+
+def fit(setup, folder):
+    """The weights after training with the monitor, which must be those without it."""
+    results = []
+    for watched in (False, True):
+        model = Net(setup)
+        if setup.compile:
+            torch.compiler.reset()
+            for name in model.layers():
+                model.configure_model()
+                model.get_submodule(name).compile(backend=setup.compile, fullgraph=True)
+        monitor = gl.GradientMonitor(taps=TAPS, histogram_every_n_steps=3, signals=["updates", "ranks", "underflow"])
+        trainer_for(setup, watched and folder, *[monitor] * watched).fit(model, loader(setup))
+        results.append(weights(model))
+    torch.testing.assert_close(
+        *results, rtol=1e-4 if setup.compile == "inductor" else 0, atol=1e-6 * (setup.compile == "inductor")
+    )
+    return results[1]
+
+
+def assert_right(setup, folder, ranks):
+    expected, final = reference(setup)
+    rel = TOLERANCE[setup.precision]
+    # A replica's own gradient of a weight that is tied across stages is seen in its parts.
+    ignore = ("epoch", "rank_norm") if setup.stages > 1 else ("epoch",)
+    ignore += ("train/loss",) * (setup.none_at is not None)  # Lightning repeats the last value there
+    expected.assert_in(gl.read(folder), rel, ignore)
+    for own in ranks:
+        torch.testing.assert_close(
+            own,
+            {name: final[name] for name in own},
+            rtol=rel**2 if rel < 1e-5 else rel,
+            atol=rel**2 if rel < 1e-5 else rel / 5,
+        )
+    if setup.precision == "16-mixed":
+        norms = torch.tensor(list(expected.curves["overview/grad_norm"].values()))
+        assert norms.isnan().any() and norms.isfinite().any()
+
+
+@pytest.mark.parametrize("setup", ALONE, ids=str)
+def test_one_process(setup, tmp_path):
+    assert_right(setup, tmp_path, [fit(setup, tmp_path)])
+
+
+def _fit_all(rank, setups, folder):
+    return [fit(setup, folder / str(place)) for place, setup in enumerate(setups)]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    done = {}
+
+    def run(group):
+        if group not in done:
+            setups, folder = GROUPS[group], tmp_path_factory.mktemp("ranks")
+            done[group] = None
+            done[group] = (
+                folder,
+                on_ranks(setups[0].replicas * setups[0].stages, _fit_all, setups, folder, deadline=300),
+            )
+        assert done[group], "this group's ranks failed in an earlier test"
+        return done[group]
+
+    return run
+
+
+@pytest.mark.parametrize(("group", "setup"), [(name, s) for name, setups in GROUPS.items() for s in setups], ids=str)
+def test_several_ranks(trained, group, setup):
+    (folder, ranks), place = trained(group), GROUPS[group].index(setup)
+    assert_right(setup, folder / str(place), [results[place] for results in ranks])
