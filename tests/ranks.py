@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import socket
 import tempfile
 import time
 import traceback
@@ -20,11 +21,13 @@ _context.set_forkserver_preload(["tests.warm", "pytest"])
 def _rank(function, arguments, rank, size, folder, backend):
     try:
         warnings.simplefilter("ignore")
-        os.environ.update(LOCAL_RANK=str(rank), OMP_NUM_THREADS="1", MASTER_PORT="1")
+        os.environ.update(OMP_NUM_THREADS="1")
         if backend == "nccl":
             torch.cuda.set_device(rank)
-        store = dist.FileStore(f"{folder}/store", size)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+        if backend:
+            os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="1")
+            store, timeout = dist.FileStore(f"{folder}/store", size), timedelta(seconds=120)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         outcome = function(rank, *arguments)
         Path(f"{folder}/partial{rank}").write_bytes(pickle.dumps(outcome))
         os.replace(f"{folder}/partial{rank}", f"{folder}/result{rank}")
@@ -59,3 +62,21 @@ def on_ranks(size, function, *arguments, deadline=120, dying=(), backend="gloo")
                     process.kill()
                     process.join()
         return [pickle.loads((folder / f"result{r}").read_bytes()) if r in living else None for r in range(size)]
+
+
+def _launched(rank, size, port, function, arguments):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": 0}
+    if size > 1:
+        os.environ.update({key: str(value) for key, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    return function(rank, *arguments)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def as_under_torchrun(size, function, *arguments):
+    """The ranks get torchrun's environment, and make their own process group."""
+    return on_ranks(size, _launched, size, free_port(), function, arguments, backend=None)

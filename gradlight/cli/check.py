@@ -13,4 +13,4 @@ def _prove(job: Job) -> int:
 
 def main(arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="gradlight-check-") as folder:
-        return Program("check", [f"paths.log_dir='{folder}'", *arguments], _prove).run()
+        return Program("check", [f"hydra.run.dir='{folder}'", *arguments], _prove).run()

@@ -59,6 +59,8 @@ def fit(job: Job) -> int:
         _check_readable(job.checkpoint)
     if job.rank == 0:
         OmegaConf.save(config, job.folder / CONFIG)
+        if job.checkpoint:
+            print(f"Going on from {job.checkpoint}")
     try:
         trainer.fit(model, datamodule=data, ckpt_path=job.checkpoint)
     except Stopped as stop:

@@ -4,9 +4,9 @@ import argparse
 import contextlib
 import os
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -106,7 +106,7 @@ class Program:
         if self._meeting:
             _, clock = self._meeting.start(str(folder))
             OmegaConf.register_new_resolver(
-                "now", lambda form: time.strftime(form, time.localtime(clock)), replace=True
+                "now", lambda form: datetime.fromtimestamp(clock).strftime(form), replace=True
             )
         OmegaConf.resolve(config)
         per_node = ranks_per_node(config.trainer, self._place)

@@ -58,7 +58,10 @@ class LastCheckpoint(pl.Callback):
         if self._peers.size > 1 and not self._agreed:
             ballot = torch.tensor(self._received)
             self._vote = dist.all_reduce(ballot, dist.ReduceOp.MAX, self._peers.group, async_op=True), ballot
-        if self._agreed or (self._every and trainer.global_step // self._every > self._saved_at // self._every):
+        due = self._every and trainer.global_step // self._every > self._saved_at // self._every
+        # The last step is saved here too: resuming from on_train_end, Lightning may skip a place on the x-axis.
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if self._agreed or due or trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
             self._save(trainer)
 
     def _stop_if_agreed(self, *_: Any, **__: Any) -> None:

@@ -1,6 +1,7 @@
 """Messages on their way, and whether two ranks' views of them agree."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -57,8 +58,22 @@ class Batch(NamedTuple):
 # Each is called with (source, destination, message, seconds waited) for every message that this rank receives.
 # The ranks are global.
 watchers: list[Callable[[int, int, Incoming, float], None]] = []
+send_watchers: list[Callable[[Outgoing], None]] = []
 
 SKIPPED_BACKWARD = "call scope.join(loss).backward() on every rank, or scope.join().backward() with no loss"
+
+
+@contextlib.contextmanager
+def watching(
+    received: Callable[[int, int, Incoming, float], None], sent: Callable[[Outgoing], None] = lambda _: None
+) -> Iterator[None]:
+    watchers.append(received)
+    send_watchers.append(sent)
+    try:
+        yield
+    finally:
+        watchers.remove(received)
+        send_watchers.remove(sent)
 
 
 def disagreement(mine: Greeting, theirs: Greeting, me: str, peer: str) -> str | None:

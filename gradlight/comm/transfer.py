@@ -9,17 +9,15 @@ else first. A mistake therefore shows as a clean error on the host, and never as
 3. Before a batch, a rank with several peers tells each of them that it has stopped waiting for the others.
 """
 
+import io
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
-from gradlight.comm import wire
-from gradlight.comm.channel import DATA, GO, GREETING, OVERFLOW, Channel, PeerFailure, Posted
+from gradlight.comm import payload, wire
+from gradlight.comm.channel import GO, GREETING, OVERFLOW, Channel, PeerFailure, Posted
 from gradlight.comm.errors import Call, CommError
-from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, Outgoing, disagreement, watchers
+from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, Outgoing, disagreement, send_watchers, watchers
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,8 @@ class _Pair:
     recvs: list[Incoming] = field(default_factory=list)
     mine: wire.Greeting = field(init=False)
     theirs: wire.Greeting = field(init=False)
-    frame: bytearray = field(init=False)
+    frame: bytearray = field(init=False)  # theirs
+    delivered: bool = False  # whether our data rode along with our greeting
     greetings: list[Posted] = field(init=False)
     overflow: list[Posted] = field(init=False)
 
@@ -116,14 +115,14 @@ class _Transfer:
         try:
             for problem in filter(None, map(self.route.too_big, offers)):
                 raise ValueError(problem)
-            return wire.pack(pair.mine)
+            return wire.pack(pair.mine, payload.small(self.channel, pair.sends))
         except ValueError as error:
             what = f"was refused in {self.call.phase}: {error}."
             raise ValueError(self.route.describe(self.call, pair.peer, what)) from None
 
     def greet(self, pair: _Pair, frame: bytearray, rest: bytearray) -> None:
         post = self.channel.post
-        pair.frame = bytearray(wire.FRAME_BYTES)
+        pair.frame, pair.delivered = bytearray(wire.FRAME_BYTES), bool(wire.carried(frame))
         pair.greetings = [post(False, pair.frame, pair.peer, GREETING), post(True, frame, pair.peer, GREETING)]
         pair.overflow = [post(True, rest, pair.peer, OVERFLOW)] if rest else []
 
@@ -157,48 +156,19 @@ class _Transfer:
             batch.sent.extend(pair.sends[: len(pair.theirs.wants)])
             del pair.sends[: len(pair.theirs.wants)], pair.recvs[: len(pair.theirs.offers)]
         self.wait(signals)
-        with torch.no_grad():
-            self.move_data(batch)
+        arrived = {pair.peer: io.BytesIO(data) for pair in pairs if (data := wire.carried(pair.frame))}
+        self.wait(payload.post(self.channel, batch, [pair.peer for pair in pairs if pair.delivered], arrived))
+        payload.land(self.channel, batch)
         rank, outer = self.channel.rank, self.channel.global_ranks
         for outgoing in batch.sent:
             outgoing.id = self.next_id(rank, outgoing.peer)
+            for send_watcher in tuple(send_watchers):
+                send_watcher(outgoing)
         for incoming in batch.received:
             incoming.id = self.next_id(incoming.peer, rank)
             for watcher in tuple(watchers):
                 watcher(outer[incoming.peer], outer[rank], incoming, time.monotonic() - self.started)
         return batch
-
-    def move_data(self, batch: Batch) -> None:
-        channel = self.channel
-        direct: list[tuple[bool, Tensor, int]] = []
-        posted: list[Posted] = []
-
-        def carrier(spec: wire.Spec) -> torch.device:
-            return channel.device(spec.device_type if spec.device_type == channel.direct_type else "cpu")
-
-        def post(sending: bool, tensor: Tensor, spec: wire.Spec, peer: int) -> None:
-            if not tensor.numel():
-                return
-            data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)  # NCCL lacks several dtypes
-            if spec.device_type == channel.direct_type:
-                direct.append((sending, data, peer))
-            else:
-                posted.append(channel.post(sending, data, peer, DATA))
-
-        for incoming in batch.received:
-            incoming.tensors = [spec.allocate(carrier(spec)) for spec in incoming.offer.specs]
-            for tensor, spec in zip(incoming.tensors, incoming.offer.specs, strict=True):
-                post(False, tensor, spec, incoming.peer)
-        for outgoing in batch.sent:
-            for tensor, spec in zip(outgoing.tensors, outgoing.offer.specs, strict=True):
-                plain = tensor.resolve_conj().resolve_neg().to(carrier(spec)).contiguous()
-                post(True, plain if plain.data_ptr() else torch.zeros_like(plain), spec, outgoing.peer)
-        if direct:
-            channel.move_direct(direct)
-        self.wait(posted)
-        for incoming in batch.received:
-            landed = zip(incoming.tensors, incoming.offer.specs, strict=True)
-            incoming.tensors = [tensor.to(channel.device(spec.device_type)) for tensor, spec in landed]
 
     def next_id(self, source: int, destination: int) -> wire.MessageId:
         self.channel.serials[source, destination] += 1

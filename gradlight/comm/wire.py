@@ -1,7 +1,7 @@
 """The greeting that two ranks swap before any data moves: what each has to send, and expects to receive.
 
 It is JSON in a frame of fixed size, so that a rank can always receive it whatever its peer is doing. Text
-that does not fit follows in a second message, whose length the frame gives.
+that does not fit follows in a second message, whose length the frame gives. Data that fits rides along.
 """
 
 import itertools
@@ -16,10 +16,10 @@ from torch import Tensor
 from gradlight.comm import tree
 from gradlight.comm.errors import Call
 
-FRAME_BYTES = 1024
+FRAME_BYTES = 4096
 MAX_GREETING_BYTES = 1 << 20
 MAX_DIMS = 64
-_HEAD = struct.Struct("<4sII")  # magic, version, length of the text
+_HEAD = struct.Struct("<4sIII")  # magic, version, length of the text, length of the data that rides along
 _MAGIC, _VERSION = b"grdl", 1
 _ROOM = FRAME_BYTES - _HEAD.size
 _DTYPES = {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype) and ".q" not in str(d)}
@@ -76,18 +76,19 @@ class Greeting(NamedTuple):
     wants: list[Want]
 
 
-def pack(greeting: Greeting) -> tuple[bytearray, bytearray]:
-    """The frame, and the text that does not fit in it."""
+def pack(greeting: Greeting, data: bytes = b"") -> tuple[bytearray, bytearray]:
+    """The frame, and the text that does not fit in it. The offers' `data` is left out if it does not fit."""
     text = _encode(greeting).encode()
     if len(text) > MAX_GREETING_BYTES:
         raise ValueError(f"its description takes {len(text)} bytes, and the limit is {MAX_GREETING_BYTES}")
-    frame = _HEAD.pack(_MAGIC, _VERSION, len(text)) + text[:_ROOM]
+    data = data if len(text) + len(data) <= _ROOM else b""
+    frame = _HEAD.pack(_MAGIC, _VERSION, len(text), len(data)) + text[:_ROOM] + data
     return bytearray(frame.ljust(FRAME_BYTES)), bytearray(text[_ROOM:])
 
 
 def overflow(frame: bytearray) -> int:
     """How many bytes of text follow the frame."""
-    magic, version, length = _HEAD.unpack_from(frame)
+    magic, version, length, _ = _HEAD.unpack_from(frame)
     if (magic, version) != (_MAGIC, _VERSION):
         raise ValueError("it is not from this version of gradlight")
     if length > MAX_GREETING_BYTES:
@@ -95,11 +96,18 @@ def overflow(frame: bytearray) -> int:
     return max(int(length) - _ROOM, 0)
 
 
+def carried(frame: bytearray) -> bytearray:
+    """The data that rode along: all of the offers', or none."""
+    _, _, length, size = _HEAD.unpack_from(frame)
+    return frame[_HEAD.size + length :][:size]
+
+
 def unpack(frame: bytearray, rest: bytearray) -> Greeting:
     """Raises ValueError unless every field is what it should be."""
     try:
-        (op, phase), busy, offers, wants = json.loads(frame[_HEAD.size :] + rest)
-        return Greeting(
+        text = (frame[_HEAD.size :] + rest)[: _HEAD.unpack_from(frame)[2]]
+        (op, phase), busy, offers, wants = json.loads(text.decode())
+        greeting = Greeting(
             Call(str(op), str(phase)),
             bool(busy),
             [_offer(*offer) for offer in offers],
@@ -107,6 +115,9 @@ def unpack(frame: bytearray, rest: bytearray) -> Greeting:
         )
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from error
+    if (size := len(carried(frame))) and size != sum(offer.nbytes for offer in greeting.offers):
+        raise ValueError("its data and its tensors differ in size")
+    return greeting
 
 
 def _offer(shape: Any, specs: list[Any], answers: list[int], via: int | None) -> Offer:

@@ -13,7 +13,9 @@ MakeScheduler = Callable[[Optimizer], LRScheduler]
 
 def configure(parameters: Iterable[nn.Parameter], optimizer: MakeOptimizer, scheduler: MakeScheduler | None) -> Any:
     """What `configure_optimizers` returns. The scheduler moves at every step."""
-    made = optimizer(parameters)
-    if scheduler is None:
-        return made
-    return {"optimizer": made, "lr_scheduler": {"scheduler": scheduler(made), "interval": "step"}}
+    try:
+        made = optimizer(parameters)
+        schedule = None if scheduler is None else {"scheduler": scheduler(made), "interval": "step"}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the optimizer or its scheduler refused an option: {error}") from error
+    return {"optimizer": made, "lr_scheduler": schedule} if schedule else made

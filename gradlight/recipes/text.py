@@ -46,6 +46,8 @@ def read_text(path: Path, encoding: str | None = None) -> Iterator[bytes]:
         text = io.TextIOWrapper(raw, chosen)
         try:
             while piece := text.read(PIECE):
+                if "\0" in piece:  # too late to leave the file out
+                    raise ValueError(f"{path} is not a text file: it begins as one, but holds zero bytes further on.")
                 yield piece.replace("\ufeff", "").encode()  # files that were joined have marks inside too
         except UnicodeError as error:
             raise ValueError(

@@ -44,8 +44,9 @@ def pieces(tensors: Sequence[Tensor], limit: int) -> Iterator[NDArray[np.int64]]
         ):
             whole += (at, tensor.numel(), owner)
             continue
+        buffer = torch.empty(min(tensor.numel(), COPY), dtype=tensor.dtype, device=tensor.device)
         for chunk in chunks(tensor, COPY):
-            copy = torch.empty(chunk.shape, dtype=chunk.dtype, device=chunk.device).copy_(chunk)
+            copy = buffer[: chunk.numel()].view(chunk.shape).copy_(chunk)
             yield cut([copy.data_ptr(), copy.numel(), owner], limit, copy.element_size())
     yield cut(whole, limit, tensors[0].element_size())
 

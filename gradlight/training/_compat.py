@@ -81,6 +81,10 @@ def attached_trainer(module: pl.LightningModule) -> pl.Trainer | None:
     return vars(module).get("_trainer")
 
 
+def note_trainer(module: pl.LightningModule, trainer: pl.Trainer | None) -> None:
+    module._trainer = trainer
+
+
 def use_ddp_group(strategy: DDPStrategy, group: Any) -> None:
     strategy._ddp_kwargs["process_group"] = group
 

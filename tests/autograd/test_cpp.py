@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import gradlight as gl
+from tests.needs import need
 
 COMPILER = shutil.which(os.environ.get("CXX", "c++"))
 
@@ -26,9 +27,8 @@ def in_python():
         yield "out: norm", pytest.approx(seen["out"].norm, rel=1e-4)
 
 
-@pytest.mark.skipif(not COMPILER and not os.environ.get("CI"), reason="needs a C++ compiler")
 def test_a_libtorch_program_sees_the_gradients_that_python_sees(tmp_path):
-    assert COMPILER, "CI must have a C++ compiler"
+    need(COMPILER, "a C++ compiler")
     root = Path(torch.__file__).parent
     includes = [f"-I{gl.include_dir()}", f"-isystem{root}/include", f"-isystem{root}/include/torch/csrc/api/include"]
     libraries = [f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-ltorch_cpu", "-lc10"]

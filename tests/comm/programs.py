@@ -6,7 +6,7 @@ import torch
 
 import gradlight as gl
 
-SHAPES = [(), (0,), (3,), (2, 4), (3, 1, 2)]
+SHAPES = [(), (0,), (3,), (2, 4), (3, 1, 2), (20, 15)]  # the last is too large to ride along with a greeting
 
 
 def program(seed, size):
@@ -36,7 +36,7 @@ def start(seed, rank, device="cpu"):
 
 def message(state, shape, use):
     wave = torch.arange(1, torch.Size(shape).numel() + 1, device=state.device).view(shape)
-    value = (wave * state.sum() + state[0]).sin().transpose(0, -1) if shape else state.prod() * 1
+    value = (wave % 5 * state.sum() + state[0]).sin().transpose(0, -1) if shape else state.prod() * 1
     return {
         "value": value.detach() if use == "detached" else value,
         "extras": (wave, [state[1:].cos()][: use != "detached"]),
@@ -47,7 +47,11 @@ def absorb(state, received, use):
     if use == "ignore":
         return state
     wave, extras = received["extras"]
-    return (state * received["value"].mul_(0.5).sum().cos() + wave.sum() / 9 + sum(map(torch.sum, extras))).tanh()
+    return (
+        state * received["value"].mul_(0.5).sum().div(max(wave.numel(), 1)).cos()
+        + wave.sum().double().sin()
+        + sum(map(torch.sum, extras))
+    ).tanh()
 
 
 def loss_of(seed, rank, state):

@@ -88,6 +88,7 @@ def _values():
             z.conj().imag,
         ),
         None,
+        [z.conj().repeat(40, 1, 1), x.bool().repeat(300, 1, 1)[..., 1:]],  # too large to ride along
         ([], {}, {"a": [x, None], 3: (x.double(),)}),
         [x[0, 0] + index for index in range(300)],  # its description does not fit in one frame
     ]

@@ -11,26 +11,26 @@ import torch
 
 import gradlight as gl
 from gradlight.stats import memory
-
-needs_triton = pytest.mark.skipif(
-    not importlib.util.find_spec("triton") and not os.environ.get("CI"), reason="needs Triton"
-)
+from tests.needs import need
 
 
-@needs_triton
-def test_the_shared_kernel_tests_pass_in_tritons_interpreter():
+@pytest.fixture
+def triton():
+    need(importlib.util.find_spec("triton"), "Triton")
+    return importlib.import_module("triton")
+
+
+def test_the_shared_kernel_tests_pass_in_tritons_interpreter(triton):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "--tb=short", Path(__file__).with_name("test_kernels.py")]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-4000:]
 
 
-@needs_triton
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     ("kind", "histogram"), [("float32", False), ("bfloat16", True), ("float16", False), ("float64", True)]
 )
-def test_it_compiles(capability, kind, histogram):
-    import triton
+def test_it_compiles(triton, capability, kind, histogram):
     from triton.backends.compiler import GPUTarget
 
     from gradlight.stats.cuda_program import BLOCK, WARPS, scan

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from gradlight.autograd import units
 from gradlight.autograd.names import parameter_names
 from gradlight.board.spikes import SpikeDetector
-from gradlight.comm.messages import Incoming, watchers
+from gradlight.comm.messages import Incoming, watching
 from gradlight.stats.tally import Tally
 from gradlight.stats.transfer import HostCopy
 from gradlight.training._compat import is_a, logger_step, loss_scale
@@ -83,8 +83,7 @@ class Patrol:
         self._synced = self._layout.replicas > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in self._model.modules())
         self._hooks = contextlib.ExitStack()
         self._hooked: set[Optimizer] = set()
-        watchers.append(self._received)
-        self._hooks.callback(watchers.remove, self._received)
+        self._hooks.enter_context(watching(self._received))
 
     def _received(self, source: int, destination: int, message: Incoming, waited: float) -> None:
         self._update.communicates |= self._layout.replica_of(source) != self._layout.replica_of(destination)

@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 import torch
 from torch import Tensor, nn
 
-from gradlight.training._compat import attached_trainer
+from gradlight.training._compat import attached_trainer, note_trainer
 from gradlight.training.pipeline.batches import batch_size
 from gradlight.training.pipeline.layers import Factories, Layers
 from gradlight.training.pipeline.runner import Runner
@@ -65,6 +65,13 @@ class PipelineModule(pl.LightningModule):
     def _build_for_use_alone(self) -> None:
         if vars(self).get("_layers", True) is None and attached_trainer(self) is None:
             self._build()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (
+            name == "trainer"
+        ):  # Lightning walks the children just before it notes the Trainer, which must not build them
+            note_trainer(self, value)
+        super().__setattr__(name, value)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         self._build_for_use_alone()

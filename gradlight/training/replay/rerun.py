@@ -15,7 +15,7 @@ from gradlight.autograd.names import parameter_names
 from gradlight.autograd.outputs import tensors_in
 from gradlight.autograd.owners import running_modules
 from gradlight.autograd.units import scaled_by
-from gradlight.comm.messages import Incoming, watchers
+from gradlight.comm.messages import Incoming, watching
 from gradlight.comm.scope import Scope, cross_rank
 from gradlight.stats.tally import summarize
 from gradlight.training._compat import replaced
@@ -81,8 +81,7 @@ class Rerun:
                 stack.enter_context(
                     replaced(optimizer, "step", lambda closure=None, o=optimizer: self._step(o, closure))
                 )
-            watchers.append(self._received)
-            stack.callback(watchers.remove, self._received)
+            stack.enter_context(watching(self._received, self._taint.sent))
             for parameter in filter(lambda p: p.requires_grad, self._names):
                 parameter.register_hook(self._taint.blame)
             for place, saved in enumerate(zip(*(unpack(file["batches"]) for file in self._files), strict=True)):

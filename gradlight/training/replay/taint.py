@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradlight.autograd._compat import OperationMode
 from gradlight.autograd.outputs import tensors_in
+from gradlight.comm.messages import Outgoing
 from gradlight.training.replay.site import Locator, Site
 
 
@@ -66,12 +67,14 @@ class Taint(OperationMode):
             unknown = Origin(next(self._order), self._locator.here("code outside torch"), what)
             self.culprits.append(self._origins.get(id(_memory(tensor)), unknown))
 
+    def sent(self, message: Outgoing) -> None:
+        """The harm may be done on the rank that receives it."""
+        origins = (self._origins.get(id(_memory(tensor))) for tensor in message.tensors if _trouble(tensor))
+        self.culprits += [origin for origin in origins if origin and not origin.deliberate]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         self._locator.note_operation()
-        if func.namespace == "c10d":
-            sent = (self._origins.get(id(_memory(tensor))) for tensor in tensors_in(args) if name == "send")
-            self.culprits += [origin for origin in sent if origin and not origin.deliberate]
         if func.namespace == "c10d" or (func.is_view and name != "lift_fresh") or "empty" in name:
             return func(*args, **kwargs)
         read = args[1:] if name in ("copy_", "fill_") else args

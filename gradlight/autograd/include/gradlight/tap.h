@@ -6,6 +6,7 @@
 // gradient means leaving a node there. Header-only; needs nothing but libtorch.
 #pragma once
 
+#include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <functional>

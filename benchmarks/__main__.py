@@ -1,0 +1,11 @@
+"""python -m benchmarks [NAME ...]. Each runs in a process of its own, as some peers patch torch."""
+
+import subprocess
+import sys
+
+NAMES = ("kernels", "writing", "step", "send_recv", "pipeline", "scaling", "custom_op", "tab")
+
+chosen = sys.argv[1:] or NAMES
+if unknown := set(chosen) - set(NAMES):
+    sys.exit(f"there is no benchmark {unknown.pop()!r}. They are {', '.join(NAMES)}.")
+sys.exit(max(subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode for name in chosen))

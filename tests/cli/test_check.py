@@ -1,0 +1,39 @@
+import pytest
+
+from tests.cli.program import TINY, forked
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [
+        (3, []),
+        (3, ["experiment=ring", "trainer.accumulate_grad_batches=2"]),
+        (4, ["experiment=pipeline", "rules=[{at:blocks.1,rule:Clip,max_norm:1e-3}]"]),
+        (1, []),
+    ],
+    ids=str,
+)
+def test_the_shipped_layouts_pass(ranks, overrides):
+    status, output = forked("check", "trainer=ddp_sim", f"trainer.devices={ranks}", *TINY, *overrides, ranks=ranks)
+    assert status == 0 and "blocks.1.mlp.0.weight" in output and float(output.split("error is ")[1][:7]) < 1e-12, output
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("null", None),
+        (
+            "world size",
+            "off by the world size: the gradient of extra, body.0.weight, body.0.bias and 2 more is exactly 3 times too small",
+        ),
+        ("detach", "a detached exchange: rank"),
+        ("raw gather", "a detached exchange: the loss agrees"),
+        ("missed", "a parameter is missed: extra got no gradient"),
+        ("random", "the step draws random numbers"),
+        ("shift", "the forward pass differs"),
+    ],
+)
+def test_a_users_module_passes_or_has_its_fault_named(own, fault, cause):
+    status, output = forked("check", *own, "trainer=ddp_sim", "trainer.devices=3", f"+model.fault={fault}", ranks=3)
+    assert status == bool(cause) and (f"Likely cause: {cause}" if cause else "OK: 3 ranks") in output, output
+    assert output.count("Likely cause") == bool(cause) and "Traceback" not in output

@@ -1,0 +1,108 @@
+import codecs
+import tracemalloc
+from unittest import mock
+
+import pytest
+import torch
+
+from gradlight.recipes import text
+from gradlight.recipes.corpus import Corpus, builtin_text
+from gradlight.recipes.data import TextData
+
+CLEAN = "Grüße, 世界 🌍\n\nsecond paragraph\n" * 40
+
+
+def content(path, **options):
+    corpus = Corpus(path, **options)
+    return bytes(corpus.windows([0], corpus.size))
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (b"", "utf-16-le"),
+        (b"", "utf-16-be"),
+        (codecs.BOM_UTF32_LE, "utf-32-le"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_clean_text(tmp_path, monkeypatch, mark, encoding, newline):
+    monkeypatch.setattr(text, "PIECE", 7)  # pieces end inside line ends
+    (tmp_path / "a.txt").write_bytes(mark + CLEAN.replace("\n", newline).encode(encoding))
+    assert content(tmp_path / "a.txt") == CLEAN.encode()
+
+
+def test_a_folder_is_joined_in_order_without_hidden_or_binary_files(tmp_path, caplog):
+    files = {"b/2.txt": "two".encode("utf-16"), "a.md": b"one", "c": b"", "d.png": b"\x89PNG\0\0\1", ".git/x": b"no"}
+    for name, data in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    assert content(tmp_path) == b"one\ntwo" and "d.png" in caplog.text
+    running = Corpus(tmp_path)
+    (tmp_path / "a.md").write_text("ONE")
+    assert content(tmp_path) == b"ONE\ntwo" and running.windows([0], 3) == b"one"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (None, "does not exist"),
+        (b"", "is empty"),
+        (codecs.BOM_UTF8, "is empty"),
+        (bytes(range(256)) * 9, "not a text file"),
+        (b"fine at first\n" * 1000 + bytes(5000), "not a text file"),
+        (b"too short", "too short: it has 9 bytes.*needs 258"),
+        ("café ".encode("cp1252") * 99, "not utf-8 text.*data.encoding=cp1252"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_corpus_gets_one_line(tmp_path, data, message):
+    if data is not None:
+        (tmp_path / "corpus").write_bytes(data)
+    with pytest.raises((ValueError, FileNotFoundError), match=message) as error:
+        TextData(tmp_path / "corpus").setup("fit")
+    assert "\n" not in str(error.value) and str(tmp_path) in str(error.value)
+
+
+def test_a_named_encoding(tmp_path):
+    (tmp_path / "a").write_bytes("café\r\n".encode("cp1252"))
+    assert content(tmp_path / "a", encoding="cp1252") == "café\n".encode()
+
+
+def test_memory_does_not_grow_with_the_corpus(tmp_path):
+    (tmp_path / "large").write_bytes(b"a line of text\r\n" * 4_000_000)
+    tracemalloc.start()
+    data = TextData(tmp_path / "large")
+    data.setup("fit")
+    next(iter(data.train_dataloader()))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert data.corpus.size == 60_000_000 and peak < 12e6
+
+
+def test_the_built_in_text_has_each_paragraph_once():
+    paragraphs = builtin_text().split(b"\n\n")
+    assert len(paragraphs) == len(set(paragraphs)) > 1000
+
+
+def samples(replicas, accumulate, seed=0, step=0):
+    """The first three steps' global batches."""
+    ranks = []
+    for replica in range(replicas):
+        data = TextData(batch_size=12 // replicas // accumulate, length=8, seed=seed)
+        data.trainer = mock.Mock(accumulate_grad_batches=accumulate, global_step=step, overfit_batches=0)
+        data.trainer.strategy.distributed_sampler_kwargs = {"rank": replica, "num_replicas": replicas}
+        data.setup("fit")
+        batches = iter(data.train_dataloader())
+        ranks.append([next(batches) for _ in range(3 * accumulate)])
+    return torch.cat([batch for together in zip(*ranks, strict=True) for batch in together]).view(3, 12, 9)
+
+
+def test_a_steps_samples_depend_only_on_the_seed_and_the_global_batch():
+    one = samples(1, 1)
+    assert all(torch.equal(samples(*layout), one) for layout in [(2, 1), (3, 2), (1, 4)])
+    assert torch.equal(samples(2, 1, step=2)[0], one[2]) and not torch.equal(samples(1, 1, seed=1), one)

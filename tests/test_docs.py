@@ -1,0 +1,85 @@
+"""The manual's examples run, its commands compose, and its links lead somewhere."""
+
+import functools
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import hydra
+import lightning.pytorch as pl
+import pytest
+import torch
+
+import gradlight as gl
+from gradlight.cli.jobs import CONF
+from gradlight.recipes.data import TextData
+from gradlight.recipes.language_model import LanguageModel
+from tests.cli.program import ROOT
+from tests.needs import need
+from tests.ranks import as_under_torchrun
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def _run(rank, code, folder):
+    os.chdir(folder)
+    exec(compile(code, "<example>", "exec"), {"__name__": "example"})
+    return True
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "example"}
+    for code in blocks(page, "python"):
+        if ranks := re.match(r"# torchrun --nproc-per-node (\d)", code):
+            assert all(as_under_torchrun(int(ranks[1]), _run, code, tmp_path))
+        else:
+            exec(compile(code, page.name, "exec"), namespace)
+
+
+def test_the_readmes_three_lines(tmp_path):
+    namespace = {"Trainer": functools.partial(pl.Trainer, max_steps=1, devices=1, default_root_dir=tmp_path)}
+    exec(*blocks(PAGES[0], "python"), namespace)
+    namespace["trainer"].fit(LanguageModel(), TextData())
+    assert "tap_norm/blocks.3" in gl.read(tmp_path)
+
+
+def test_the_cpp_example_compiles():
+    compiler, (code,) = need(shutil.which("c++"), "a C++ compiler"), blocks(ROOT / "docs/functions.md", "cpp")
+    includes = [f"-I{gl.include_dir()}", f"-isystem{Path(torch.__file__).parent}/include"]
+    subprocess.run(
+        [compiler, "-std=c++20", "-fsyntax-only", *includes, "-xc++", "-"], input=code, text=True, check=True
+    )
+
+
+def test_every_command_composes():
+    text = "\n".join(code for page in PAGES for code in blocks(page, "sh"))
+    commands = [shlex.split(line, comments=True) for line in re.findall(r"(?:train\.py|gradlight check)(.*)", text)]
+    assert len(commands) > 12
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        for words in commands:
+            if not any(word.startswith("-") for word in words):  # tests/cli runs those with flags
+                assert hydra.compose("train", words).model._target_
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_page_has_every_name():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in gl.__all__ if f"`{name}" not in page] == []

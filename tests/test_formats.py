@@ -1,0 +1,49 @@
+"""What an earlier release stored goes on opening. The files in formats/ are never rewritten.
+
+Each version's folder is a run of `python train.py experiment=incident`, with the overrides in its overrides.txt.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import gradlight as gl
+from gradlight.board.findings import find
+from gradlight.board.gradients import Gradients
+from gradlight.board.reader import Run
+from gradlight.recipes.faulty import FragileLanguageModel
+from tests.cli.program import forked
+
+VERSIONS = sorted(path for path in Path(__file__).with_name("formats").iterdir())
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def stored(request):
+    return request.param
+
+
+def test_event_files(stored):
+    curves = gl.read(stored, histograms=True)
+    assert curves["overview/grad_norm"][0].tolist() == [0, 1, 2] and "grad_log2/head.weight" in curves
+    assert [(finding.kind, finding.steps) for finding in find(Gradients(Run(stored)))] == [("nonfinite", [1])]
+
+
+def test_incidents(stored):
+    (incident,) = (stored / "incidents").iterdir()
+    assert "SqrtBackward0" in gl.replay(incident, FragileLanguageModel(width=2, depth=1, heads=1)).origin.op
+
+
+def test_checkpoints(stored, tmp_path):
+    overrides = [
+        *(stored / "overrides.txt").read_text().split(),
+        f"ckpt_path={stored}/last.ckpt",
+        "trainer.max_steps=4",
+    ]
+    status, output = forked("train", *overrides, f"hydra.run.dir={tmp_path}")
+    assert status == 0, output
+    callbacks = torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["callbacks"]
+    assert len(callbacks["GradientGuard"]["log_norms"][0][0]) == 3
+    state = gl.State()
+    state.load_state_dict(torch.load(stored / "state.pt", weights_only=True))
+    assert (state.limit.tolist(), state.seen) == ([1.5], {"steps": [1, 2]})
