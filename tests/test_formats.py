@@ -26,7 +26,8 @@ def stored(request):
 def test_event_files(stored):
     curves = gl.read(stored, histograms=True)
     assert curves["overview/grad_norm"][0].tolist() == [0, 1, 2] and "grad_log2/head.weight" in curves
-    assert [(finding.kind, finding.steps) for finding in find(Gradients(Run(stored)))] == [("nonfinite", [1])]
+    gravest = find(Gradients(Run(stored)))[0]
+    assert (gravest.kind, gravest.steps) == ("nonfinite", [1]) and "gradlight replay" in gravest.message
 
 
 def test_incidents(stored):

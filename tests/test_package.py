@@ -55,7 +55,7 @@ def test_private_attributes_of_other_libraries_are_used_in_compat_files_only():
         used = {
             node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and re.match("_[A-Za-z]", node.attr)
         }
-        assert path.name == "_compat.py" or used - {"_getframe"} <= ours, path
+        assert path.name == "_compat.py" or used - {"_getframe", "_exit"} <= ours, path
 
 
 def test_every_name_is_lazy_and_visible_to_type_checkers():

@@ -151,13 +151,15 @@ def _count(block, scale, quick, bins, places):
             places[i] = (_bits_of(scaled) >> BIN_SHIFT) & (BINS - 1) if 0 < abs(value) < np.inf else BINS - 1
     places[len(block) :] = BINS - 1
     following = np.int64(block.ctypes.data) + block.nbytes
-    for i in range((len(block) + 3) // 4):
-        _prefetch(following + 4 * i * block.itemsize)  # memory would sit idle while this loop counts
-        a, b, c, d = places[4 * i], places[4 * i + 1], places[4 * i + 2], places[4 * i + 3]
-        bins[a] += 1
-        bins[b] += 1
-        bins[c] += 1
-        bins[d] += 1
+    for line in range((len(block) + 15) // 16):
+        _prefetch(following + 16 * line * block.itemsize)  # memory would sit idle while this loop counts
+        for i in range(4):
+            at = np.uint64(16 * line + 4 * i)
+            a, b, c, d = places[at], places[at + np.uint64(1)], places[at + np.uint64(2)], places[at + np.uint64(3)]
+            bins[a] += 1
+            bins[b] += 1
+            bins[c] += 1
+            bins[d] += 1
     bins[BINS - 1] = 0
 
 

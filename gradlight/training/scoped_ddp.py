@@ -28,7 +28,8 @@ class ScopedDDP(DDPStrategy):
     def configure_ddp(self) -> None:
         assert self.lightning_module is not None
         self._reduced = [p for p in self.lightning_module.parameters() if p.requires_grad]
-        if self._reduced:  # a pipeline's stage may have nothing to train
+        # A stage may have nothing to train, or no replica to average with. DDP would double its gradients' memory.
+        if self._reduced and not (self._grid and self._grid.stages > 1 and self._grid.replicas == 1):
             super().configure_ddp()
 
     def _open_scope(self) -> contextlib.AbstractContextManager[Scope]:

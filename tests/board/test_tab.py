@@ -101,7 +101,8 @@ def test_from_an_empty_folder_to_a_planted_fault(browser, tmp_path, flags):
         tab.locator("#view").select_option("blocks")
         tab.locator("#statistic").select_option("std")
         expect(tab.locator("#status")).to_contain_text("6 blocks")
-        page.emulate_media(color_scheme="dark")
+        page.get_by_label("Menu for changing light or dark theme").click()
+        page.get_by_role("menuitem", name="Dark").click()
         expect(tab.locator("body")).to_have_class("dark")
 
         model = Any(

@@ -173,7 +173,8 @@ def _queued(rank, stages):
 class Recorded(gl.GridStrategy):
     def configure_ddp(self):
         super().configure_ddp()
-        self.model.register_comm_hook(self.model.process_group, allreduce_hook)  # the same, where it can be seen
+        if self.replicas > 1:
+            self.model.register_comm_hook(self.model.process_group, allreduce_hook)  # the same, where it can be seen
 
 
 @pytest.mark.parametrize(("stages", "replicas"), [(2, 2), *((stages, 1) for stages in range(3, 9))])
