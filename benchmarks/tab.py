@@ -14,7 +14,14 @@ LAYERS, STEPS = 1000, 100_000
 
 def write(file):
     names = [f"b.{index}.w" for index in range(LAYERS)]
-    manifest = {"params": names, "taps": [], "stages": {}, "counts": dict.fromkeys(names, 9), "loss_scaling": False}
+    manifest = {
+        "params": names,
+        "taps": [],
+        "groups": [],
+        "stages": {},
+        "counts": dict.fromkeys(names, 9),
+        "loss_scaling": False,
+    }
     layout = encoding.scalars((*(f"grad_norm/{name}" for name in names), tags.GRAD_NORM))
     noise = np.random.default_rng(0).lognormal(size=(997, LAYERS + 1), sigma=0.2)
     file.write(encoding.record(encoding.event(0, encoding.note(tags.MANIFEST, manifest))))

@@ -1,6 +1,7 @@
 """Built-in rules for `gl.rewrite` and `gl.GradientRules`. Their attributes are read at backward time."""
 
 import math
+import numbers
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class _Rule:
 
 
 def _check_number(rule: _Rule, name: str, value: Any) -> None:
-    if not isinstance(value, Tensor) and (not isinstance(value, int | float) or not math.isfinite(value)):
+    if not isinstance(value, Tensor) and (not isinstance(value, numbers.Real) or not math.isfinite(value)):
         raise ValueError(f"{type(rule).__name__}'s {name} must be a finite number, but got {value!r}.")
 
 

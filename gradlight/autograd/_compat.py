@@ -89,13 +89,20 @@ def _saved_attributes(kind: type) -> list[str]:
 
 
 def saved_tensors(node: Node) -> list[Tensor]:
-    """What the node holds now. Nothing is unpacked, which under checkpointing would rerun the forward."""
+    """What the node holds now. Unpacking under checkpointing would rerun the forward, so that never happens."""
     held = []
     for name in _saved_attributes(type(node)):
         with contextlib.suppress(RuntimeError):  # backward has freed them
-            saved = getattr(node, name)
-            held += [each.data for each in (saved if isinstance(saved, tuple) else [saved])]
+            if hasattr(torch._C._autograd.SavedTensor, "data"):
+                held += [each.data for each in _several(getattr(node, name))]
+            else:  # torch 2.9 can only unpack. A rerun begins by setting hooks, so forbidding those stops it.
+                with torch.autograd.graph.disable_saved_tensors_hooks("the graph is only being read"):
+                    held += _several(getattr(node, name[5:] if custom_function(node) else name[4:]))
     return [data for data in held if isinstance(data, Tensor)]
+
+
+def _several(saved: Any) -> tuple[Any, ...]:
+    return saved if isinstance(saved, tuple) else (saved,)
 
 
 def running_node() -> Node | None:

@@ -71,8 +71,16 @@ class _Check:
     def __init__(self, function: Pure, reference: Pure | None, values: Sequence[Tensor]) -> None:
         self._function, self._reference, self._values = function, reference, values
         self._random = torch.Generator().manual_seed(0)
-        self._outputs = self._evaluate(function, values)
-        self.weights = [self._randn(output) for output in self._outputs]
+        try:
+            self._outputs = self._evaluate(function, values)
+        except RuntimeError as error:
+            if "double" not in str(error).lower():
+                raise
+            raise ValueError(
+                f"the function fails in float64 ({error}). If it uses a module or a tensor from outside, pass that "
+                "module as the function, or that tensor as an input, so that it is converted too."
+            ) from error
+        self.weights = [self._randn(output).masked_fill(output.isinf(), 0) for output in self._outputs]  # masks
 
     def _randn(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self._random, dtype=torch.float64, device="cpu").to(like.device)

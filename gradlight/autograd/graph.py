@@ -83,6 +83,8 @@ def backward_graph(loss: Tensor | Callable[[], Tensor], model: nn.Module | None 
     With `model`, nodes get their module and `unreached` is filled. A graph does not record modules, so for
     operations without parameters they are inferred. For exact ones, pass a function that computes the loss.
     """
+    if isinstance(loss, nn.Module) or not (model is None or isinstance(model, nn.Module)):
+        raise TypeError("backward_graph takes the loss, and then the model.")
     owner: Callable[[Node], str] | None = None
     if callable(loss):
         loss, owner = owners.watched(loss, model) if model is not None else (loss(), None)

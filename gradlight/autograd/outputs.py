@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -29,10 +30,14 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """A value of the same types with `function` applied to each tensor. The original stays as it is."""
-    if isinstance(value, Tensor):
+    return map_where(lambda part: isinstance(part, Tensor), function, value)
+
+
+def map_where(chosen: Callable[[Any], bool], function: Callable[[Any], Any], value: Any) -> Any:
+    if chosen(value):
         return function(value)
     parts = _parts(value)
-    mapped = [map_tensors(function, part) for _, part in parts]
+    mapped = [map_where(chosen, function, part) for _, part in parts]
     if all(new is old for new, (_, old) in zip(mapped, parts, strict=True)):
         return value
     if isinstance(value, tuple):
@@ -45,3 +50,16 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         else:
             object.__setattr__(result, key, new)  # also for a frozen dataclass
     return result
+
+
+def class_name(value: object) -> str:
+    return f"{type(value).__module__}:{type(value).__qualname__}"
+
+
+def imported_class(name: str) -> type | None:
+    """The class of a `class_name`, if this program has it already. The name is not trusted, so nothing is run."""
+    module, _, path = name.partition(":")
+    found = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None

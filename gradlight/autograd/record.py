@@ -76,5 +76,8 @@ def record(
             seen._read().pop(name, None)
         if unmatched := active.unmatched():
             raise no_match("taps", unmatched[0], active.known())
+        for name in active.required:
+            if name not in seen:
+                active.say_once(name, "had no gradient: it did not run in the block, or backward did not reach it")
     finally:
         active.close()

@@ -90,7 +90,9 @@ class StraightThroughFunction(_TraceableStraightThrough):
 
 def straight_through(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Returns exactly `fn(x)`, with the gradient of the identity. An integer or boolean result gets x's dtype."""
-    value = fn(x.detach())
+    if not callable(fn) or not isinstance(x, Tensor):
+        raise TypeError("straight_through takes a function, and then a tensor.")
+    value = fn(x.detach().clone())  # it may work in place
     if not isinstance(value, Tensor) or value.shape != x.shape:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise ValueError(f"straight_through's function must keep the shape {tuple(x.shape)}, but gave {found}.")

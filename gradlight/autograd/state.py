@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -66,8 +67,11 @@ def _copied(value: Any, tensor: Callable[[Tensor], Tensor], strict: bool = False
     """A copy in plain containers. With `strict`, raises TypeError for what `weights_only` would not load."""
     if type(value) in (list, _List, tuple, set):
         return (list if type(value) is _List else type(value))(_copied(part, tensor, strict) for part in value)
-    if type(value) in (dict, _Dict):
-        return {_copied(key, tensor, strict): _copied(part, tensor, strict) for key, part in value.items()}
+    if type(value) is deque and not strict:
+        return deque((_copied(part, tensor) for part in value), value.maxlen)
+    if type(value) in (dict, _Dict, OrderedDict):
+        items = ((_copied(key, tensor, strict), _copied(part, tensor, strict)) for key, part in value.items())
+        return OrderedDict(items) if type(value) is OrderedDict else dict(items)
     if strict and isinstance(value, np.generic):
         value = value.item()
     if strict and not isinstance(value, Tensor) and type(value) not in _STORABLE:
@@ -104,10 +108,15 @@ class State(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             return super().__getattr__(name)
-        try:
-            return self._current()[name]
-        except KeyError:
-            raise AttributeError(f"this State has no {name!r}. It holds {list(self._current())}.") from None
+        values = self._current()
+        if name not in values:
+            raise AttributeError(f"this State has no {name!r}. It holds {list(values)}.")
+        if isinstance(values[name], Tensor) and values[name].requires_grad:  # changed in place, inside a graph
+            values[name] = values[name].detach()
+        return values[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_values": _kept(_copied(self._values, Tensor.detach))}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_") or name in vars(self):

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from gradlight.autograd.outputs import map_tensors, tensors_in
+from gradlight.autograd.outputs import map_tensors, map_where, tensors_in
 from gradlight.autograd.state import sandbox
 
 Pure = Callable[[Sequence[Tensor]], list[Tensor]]
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _inexact(tensor: Tensor) -> bool:
@@ -26,11 +28,30 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+class _StayWide(TorchFunctionMode):
+    """A `.float()` inside the function would round finite differences away, so it gives float64 too."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
+            func = Tensor.double
+        if func is not Tensor.view:  # there a dtype reinterprets the bits
+            args, kwargs = map_where(
+                lambda part: any(part is d for d in _NARROW), lambda _: torch.float64, (args, kwargs)
+            )
+        return func(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
 def isolated(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Every evaluation starts from the same State and the same random numbers, and leaves both untouched."""
     devices = list({tensor.device.index for tensor in tensors if tensor.is_cuda})
-    with sandbox(widened), torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+    with (
+        sandbox(widened),
+        torch.random.fork_rng(devices),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _StayWide(),
+    ):
         yield
 
 

@@ -21,16 +21,6 @@ class Grid(NamedTuple):
     values: NDArray[np.float32]  # (steps, names), with MISSING where a layer had no gradient
 
 
-def module_of(name: str) -> str:
-    return name.rpartition(".")[0] or name
-
-
-def block_of(name: str) -> str:
-    """Up to the first number in a parameter's name, as in `blocks.3`, or else its module."""
-    numbered = re.match(r"(.*?\.)?\d+(?=\.|$)", name)
-    return numbered.group() if numbered else module_of(name)
-
-
 def _merged_order(lists: list[list[str]]) -> list[str]:
     """Each list is in the model's order, but a later one may add names, such as layers that were unfrozen."""
     order: list[str] = []
@@ -57,9 +47,10 @@ class Gradients:
         self.loss_scaling = any(manifest["loss_scaling"] for manifest in manifests)
         self.counts = {name: count for manifest in manifests for name, count in manifest["counts"].items()}
         self.params, self.taps = (_merged_order([m[kind] for m in manifests]) for kind in ("params", "taps"))
+        self._groups = {name for manifest in manifests for name in manifest["groups"]}
         self.blocks: dict[str, list[str]] = {}
         for name in self.params:
-            self.blocks.setdefault(block_of(name), []).append(name)
+            self.blocks.setdefault(self.block_of(name), []).append(name)
         self.replicas = sorted((tag.partition("/")[2] for tag in self._tags if tag.startswith("rank_norm/")), key=int)
         self.incidents: list[dict[str, Any]] = list(
             {(c["step"], c["kind"]): c for _, c in run.notes(tags.INCIDENT)}.values()
@@ -67,6 +58,14 @@ class Gradients:
 
     def __bool__(self) -> bool:
         return bool(self.params or self.taps or self.incidents or tags.GRAD_NORM in self._tags)
+
+    def module_of(self, name: str) -> str:
+        return name if name in self._groups else name.rpartition(".")[0] or name
+
+    def block_of(self, name: str) -> str:
+        """Up to the first number in a parameter's name, as in `blocks.3`, or else its module."""
+        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", name)
+        return numbered.group() if numbered else self.module_of(name)
 
     def curve(self, tag: str) -> Curve:
         return self.run.curves(tag).get(tag, _EMPTY)

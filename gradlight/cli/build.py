@@ -72,6 +72,9 @@ def check_layout(config: DictConfig, ranks: int) -> None:
 
 def trainer(job: Job, callbacks: Iterable[pl.Callback], **options: Any) -> pl.Trainer:
     config, grid = job.config, grid_strategy(job.config)
+    for key in ("accumulate_grad_batches", "val_check_interval"):  # Lightning divides by these, unchecked
+        if isinstance(value := config.trainer.get(key), int | float) and value <= 0:
+            raise UsageError(f"trainer.{key} must be positive, but is {value}.")
     several = job.per_node * config.trainer.num_nodes > 1
     if config.trainer.strategy == "grid" or (config.trainer.strategy == "auto" and (several or grid.microbatches > 1)):
         options.setdefault("strategy", grid)
@@ -99,6 +102,8 @@ def rules(config: DictConfig) -> list[GradientRules]:
             raise UsageError(f"each of rules needs `at`, and either `rule` or `_target_`, but one is {entry}.")
         if name is not None and name not in built_in.__all__:
             raise UsageError(f"there is no rule {name!r}. The rules are {', '.join(built_in.__all__)}.")
+        if name == "Replace":
+            raise UsageError("Replace needs code to set its value before each backward, so it cannot be an override.")
         if str(at) in chosen:
             raise UsageError(f"rules has two entries at {at!r}. Combine them in one rule of your own.")
         chosen[str(at)] = instantiate(OmegaConf.create({"_target_": f"gradlight.rules.{name}", **options}), "rules")

@@ -39,7 +39,7 @@ class Grid:
         by_stage = [range(first, first + self.replicas) for first in range(0, size, self.replicas)]
         by_replica = [range(first, size, self.replicas) for first in range(self.replicas)]
         self.ddp_group, self.ops_group = own(by_stage), own(by_stage)
-        self.pipeline_group, self.host_group = own(by_replica), own(by_replica, "gloo")
+        self.pipeline_group, self.host_group = own(by_replica), own([range(size)], "gloo")
         self._links = own(by_replica)
         self.route = Route(channel_of(self._links, timeout), timeout, MAX_BYTES)  # its peers are stages
 

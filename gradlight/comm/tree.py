@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlight.autograd.outputs import class_name, imported_class
+
 MAX_DEPTH = 32
 
 
@@ -22,7 +24,7 @@ def flatten(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
         tensors.append(value)
         return "tensor"
     if isinstance(value, tuple | list):
-        kind = "tuple" if isinstance(value, tuple) else "list"
+        kind = class_name(value) if hasattr(value, "_fields") else "tuple" if isinstance(value, tuple) else "list"
         return [kind, [flatten(part, tensors, depth + 1) for part in value]]
     if isinstance(value, Mapping):
         if odd := [key for key in value if not isinstance(key, str | int)]:
@@ -38,9 +40,11 @@ def unflatten(shape: Any, tensors: Iterator[Any], depth: int = 0) -> Any:
             return None
         case "tensor":
             return next(tensors, None)
-        case ["list" | "tuple" as kind, list(parts)]:
-            built = [unflatten(part, tensors, depth + 1) for part in parts]
-            return built if kind == "list" else tuple(built)
         case ["dict", list(items)]:
             return {key: unflatten(part, tensors, depth + 1) for key, part in items}
+        case [str(kind), list(parts)]:
+            built = [unflatten(part, tensors, depth + 1) for part in parts]
+            named: Any = imported_class(kind)  # a named tuple keeps its class, if this rank has it
+            known = named is not None and issubclass(named, tuple) and len(getattr(named, "_fields", "")) == len(built)
+            return built if kind == "list" else tuple.__new__(named if known else tuple, built)
     raise ValueError("its structure is not one of tuples, lists and dicts")

@@ -1,19 +1,18 @@
 """A text encoder that learns which spans are neighbours, with every rank's spans as negatives."""
 
 import math
-from typing import Any
 
-import lightning.pytorch as pl
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 import gradlight as gl
-from gradlight.recipes.optimizers import MakeOptimizer, MakeScheduler, configure
+from gradlight.recipes.base import OneLoss
+from gradlight.recipes.optimizers import MakeOptimizer, MakeScheduler
 from gradlight.recipes.transformer import Block, check_size, embedding
 
 
-class RingEncoder(pl.LightningModule):
+class RingEncoder(OneLoss):
     """The pairwise sigmoid loss (Zhai et al. 2023) is a sum over pairs, so no rank needs all embeddings at once."""
 
     def __init__(
@@ -24,10 +23,9 @@ class RingEncoder(pl.LightningModule):
         optimizer: MakeOptimizer = torch.optim.AdamW,
         scheduler: MakeScheduler | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(optimizer, scheduler)
         check_size(width, depth, heads)
         self.save_hyperparameters(ignore=["optimizer", "scheduler"], logger=False)
-        self.make_optimizer, self.make_scheduler = optimizer, scheduler
         self.embedding = embedding(width)
         self.blocks = nn.Sequential(*(Block(width, heads, causal=False) for _ in range(depth)))
         self.norm = nn.LayerNorm(width)
@@ -52,14 +50,3 @@ class RingEncoder(pl.LightningModule):
             right = gl.ring_shift(right)
             total = total + pairs(right, -1.0)
         return total / len(left)  # DDP's average over ranks makes this the mean over the global batch
-
-    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        loss = self.loss(batch)
-        self.log("train/loss", loss, prog_bar=True, sync_dist=True)
-        return loss
-
-    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
-        self.log("val/loss", self.loss(batch), prog_bar=True, sync_dist=True, batch_size=len(batch))
-
-    def configure_optimizers(self) -> Any:
-        return configure(self.parameters(), self.make_optimizer, self.make_scheduler)

@@ -1,13 +1,12 @@
 """Fine-tunes a Hugging Face causal language model by name. Needs the `hf` extra."""
 
 from types import ModuleType
-from typing import Any
 
-import lightning.pytorch as pl
 import torch
 from torch import Tensor
 
-from gradlight.recipes.optimizers import MakeOptimizer, MakeScheduler, configure
+from gradlight.recipes.base import OneLoss
+from gradlight.recipes.optimizers import MakeOptimizer, MakeScheduler
 
 
 def _transformers() -> ModuleType:
@@ -18,15 +17,14 @@ def _transformers() -> ModuleType:
     return transformers  # type: ignore[no-any-return]
 
 
-class CausalLanguageModel(pl.LightningModule):
+class CausalLanguageModel(OneLoss):
     """Takes the byte windows of `TextData` and tokenizes each batch, so a corpus needs no pass of its own."""
 
     def __init__(
         self, name: str, optimizer: MakeOptimizer = torch.optim.AdamW, scheduler: MakeScheduler | None = None
     ) -> None:
-        super().__init__()
+        super().__init__(optimizer, scheduler)
         self.save_hyperparameters(ignore=["optimizer", "scheduler"], logger=False)
-        self.make_optimizer, self.make_scheduler = optimizer, scheduler
         library = _transformers()
         try:
             self.tokenizer = library.AutoTokenizer.from_pretrained(name)
@@ -48,14 +46,3 @@ class CausalLanguageModel(pl.LightningModule):
         targets = tokens[:, 1:]
         losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
         return (losses.view_as(targets).sum(1) / (targets >= 0).sum(1).clamp(min=1)).mean()
-
-    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        loss = self.loss(batch)
-        self.log("train/loss", loss, prog_bar=True, sync_dist=True)
-        return loss
-
-    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
-        self.log("val/loss", self.loss(batch), prog_bar=True, sync_dist=True, batch_size=len(batch))
-
-    def configure_optimizers(self) -> Any:
-        return configure(self.parameters(), self.make_optimizer, self.make_scheduler)

@@ -85,6 +85,11 @@ def note_trainer(module: pl.LightningModule, trainer: pl.Trainer | None) -> None
     module._trainer = trainer
 
 
+def forks(strategy: DDPStrategy) -> bool:
+    """Whether the ranks are children of the process that called the Trainer, as in a notebook."""
+    return strategy._start_method != "popen"
+
+
 def use_ddp_group(strategy: DDPStrategy, group: Any) -> None:
     strategy._ddp_kwargs["process_group"] = group
 

@@ -1,6 +1,7 @@
 """`GradientRules`: rules on modules' outputs, without editing the model."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,10 +13,13 @@ from gradlight.autograd.module_hook import ModuleHook
 from gradlight.autograd.names import known_names, matched_nowhere, patterns, select_modules
 from gradlight.autograd.outputs import map_tensors
 from gradlight.autograd.rewrite import Rule, check_rule, rewrite
+from gradlight.board.text import listed
 from gradlight.training._compat import Callback
 from gradlight.training.layout import Layout
 from gradlight.training.peers import Peers
 from gradlight.training.units import true_units
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -23,9 +27,10 @@ FORMAT_VERSION = 1
 class _RuleHook(ModuleHook):
     def __init__(self, module: nn.Module, rule: Rule) -> None:
         super().__init__(module, prepend=True)  # before any tap's hook, so a tap sees the gradient before the rule
-        self._rule = rule
+        self._rule, self.called = rule, False
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        self.called = True
         return map_tensors(self._rewritten, output) if torch.is_grad_enabled() else None
 
     def _rewritten(self, tensor: Tensor) -> Tensor:
@@ -47,10 +52,11 @@ class GradientRules(Callback):
             check_rule(rule)
         self.rules = dict(rules)
         self._patterns = patterns("rules", self.rules)
+        self._unproven: list[tuple[str, _RuleHook]] = []
         self._hooks, self._units = contextlib.ExitStack(), contextlib.ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_hooks": contextlib.ExitStack(), "_units": contextlib.ExitStack()}
+        return {**vars(self), "_hooks": contextlib.ExitStack(), "_units": contextlib.ExitStack(), "_unproven": []}
 
     @property
     def state_key(self) -> str:
@@ -79,7 +85,7 @@ class GradientRules(Callback):
         peers.close()
         if error:
             raise error
-        self._hooks.enter_context(attached(self, pl_module))
+        self._unproven = self._hooks.enter_context(attached(self, pl_module))
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._units.close()
@@ -87,6 +93,13 @@ class GradientRules(Callback):
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._units.close()
+        if idle := [name for name, hook in self._unproven if not hook.called]:
+            log.warning(
+                "gradlight: the rule on %s did nothing in the first batch, because that module was not called, or "
+                "was compiled before fit. 'optional:' silences this.",
+                listed(idle),
+            )
+        self._unproven = []
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._units.close()
@@ -96,17 +109,18 @@ class GradientRules(Callback):
 
 
 @contextlib.contextmanager
-def attached(rules: GradientRules, model: pl.LightningModule) -> Iterator[None]:
+def attached(rules: GradientRules, model: pl.LightningModule) -> Iterator[list[tuple[str, _RuleHook]]]:
+    """Yields the hooks that must fire, by their modules' names."""
     for _, part in rules._stateful():
         if isinstance(part, nn.Module):
             part.to(model.device)
     hooks = [
-        _RuleHook(module, rule)
+        (pattern, name, _RuleHook(module, rule))
         for pattern, rule in zip(rules._patterns, rules.rules.values(), strict=True)
-        for module in select_modules(model, [pattern]).values()
+        for name, module in select_modules(model, [pattern]).items()
     ]
     try:
-        yield
+        yield [(name, hook) for pattern, name, hook in hooks if not pattern.optional]
     finally:
-        for hook in hooks:
+        for _, _, hook in hooks:
             hook.remove()

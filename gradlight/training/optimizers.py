@@ -16,7 +16,8 @@ def before_update(optimizer: Optimizer, callback: Callable[[Optimizer], None]) -
     """Calls back when the optimizer is about to use its gradients: after backward, and after clipping."""
 
     def hook(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-        closure = kwargs.get("closure")
+        positional = len(args) > 1 and callable(args[1])  # the first is the optimizer
+        closure = args[1] if positional else kwargs.get("closure")
         if closure is None:
             callback(optimizer)
             return None
@@ -27,6 +28,8 @@ def before_update(optimizer: Optimizer, callback: Callable[[Optimizer], None]) -
             callback(optimizer)
             return loss
 
+        if positional:
+            return (args[0], then_call_back, *args[2:]), kwargs
         return args, {**kwargs, "closure": then_call_back}
 
     return optimizer.register_step_pre_hook(hook)

@@ -91,7 +91,7 @@ class Publisher:
 
     def _describe(self, step: int, whole: Measured, ranks: list[Measured]) -> None:
         """Says what the numbers cannot: the model's order, and what had no gradient."""
-        manifest = {kind: whole.names.get(kind, []) for kind in ("params", "taps")}
+        manifest = {kind: whole.names.get(kind, []) for kind in ("params", "taps", "groups")}
         grads = whole.table("grad")
         known = {"measured": grads.keys, **manifest}
         if not all(self._described[kind].issuperset(names) for kind, names in known.items()):

@@ -26,7 +26,7 @@ class Labels:
             return {parameter for name, parameter in all_parameter_names(self._model) if name in names}
 
         shown = matching(self._params) - matching(self._exclude)
-        blocks = select_modules(self._model, self._blocks)
+        self.groups = list(blocks := select_modules(self._model, self._blocks))
         for parameter, name in parameter_names(self._model).items():
             parts = name.split(".")
             outer = (".".join(parts[:depth]) for depth in range(1, len(parts)))

@@ -17,8 +17,8 @@ from torch.optim import LBFGS, Optimizer
 from gradlight.comm.grid import Grid, check_grid
 from gradlight.comm.schedule import SCHEDULES
 from gradlight.comm.scope import Scope
-from gradlight.training._compat import accumulating, replaced, share_overflow, use_ddp_group
-from gradlight.training.pipeline.checkpoints import OptimizerShare, whole_model_state
+from gradlight.training._compat import accumulating, forks, is_a, replaced, share_overflow, use_ddp_group
+from gradlight.training.pipeline.checkpoints import OptimizerShare, check_same_groups, whole_model_state
 from gradlight.training.pipeline.layers import Layers
 from gradlight.training.pipeline.module import PipelineModule
 from gradlight.training.pipeline.partition import check_partition
@@ -139,6 +139,9 @@ class GridStrategy(ScopedDDP):
                 dist.broadcast(tensor.detach(), group=grid.ddp_group, group_src=0)
         self._runner.copy_tied_weights()
         self._patches.enter_context(replaced(self.precision_plugin, "clip_grad_by_norm", self._runner.clip_by_norm))
+        for part in module.modules():  # by default these would wait for the other stages
+            if is_a(part, "SyncBatchNorm", "Metric") and part.process_group is None:
+                self._patches.enter_context(replaced(part, "process_group", grid.ddp_group))
         if scaler := scaler_of(trainer):
             self._patches.enter_context(share_overflow(scaler, self.root_device, grid.pipeline_group))
 
@@ -150,12 +153,19 @@ class GridStrategy(ScopedDDP):
         # configure_optimizers sees the whole model, so its groups and their order are one process's.
         with self._split.whole(module, module.layers()):
             super().setup_optimizers(trainer)
+            assert self._grid is not None
+            check_same_groups(self._grid, module, self.optimizers)
         if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
             raise ValueError("LBFGS needs all parameters on one rank, so it cannot train a model in stages.")
         self._shares = [OptimizerShare(optimizer) for optimizer in self.optimizers]
 
     def teardown(self) -> None:
         self._patches.close()
+        module = self.lightning_module
+        if self._split and module is not None and forks(self) and not module.trainer.interrupted:
+            # Lightning is about to hand rank 0's state_dict to the process that called fit, and this one ends.
+            whole = self.lightning_module_state_dict()
+            vars(module)["state_dict"] = lambda: whole
         super().teardown()
 
     # A training step

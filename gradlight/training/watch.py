@@ -114,4 +114,5 @@ class Watch:
         own = (p for p in self._read if p not in self._context.layout.borrowed)
         trained = (p for p in own if p.requires_grad or p.grad is not None)
         self.sample.names["params"] = self._context.labels.shown(trained)
+        self.sample.names["groups"] = self._context.labels.groups
         return self.sample

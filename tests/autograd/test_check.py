@@ -108,3 +108,15 @@ def test_nested_complex_and_integer_inputs():
     assert gl.check_gradients(function, [torch.randn(4), torch.randn(2, dtype=torch.complex64)], torch.tensor([0, 0]))
     with pytest.raises(ValueError, match="needs a floating-point input"):
         gl.check_gradients(torch.neg, torch.arange(3))
+
+
+def test_narrowing_casts_masks_and_closures():
+    def rms_norm(x):
+        wide = x.float()
+        return (wide * wide.square().mean(-1, keepdim=True).rsqrt()).to(x.dtype).softmax(-1, dtype=torch.float32)
+
+    x, linear = torch.randn(2, 4), nn.Linear(4, 1)
+    assert gl.check_gradients(rms_norm, x)
+    assert gl.check_gradients(lambda x: x.masked_fill(torch.arange(4) == 0, -torch.inf).log_softmax(-1), x)
+    with pytest.raises(ValueError, match="pass that module as the function"):
+        gl.check_gradients(lambda x: linear(x), x)

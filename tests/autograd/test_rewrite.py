@@ -106,6 +106,7 @@ def test_straight_through_is_exact_in_forward_and_the_identity_in_backward():
         y = way(x)
         assert y.tolist() == [2, -2, 2] and torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2, 2]
     assert torch.equal(torch.func.jacrev(function)(x), 2 * torch.eye(3))
+    assert gl.straight_through(torch.Tensor.zero_, x).tolist() == [0, 0, 0] and x.all()
     assert gl.straight_through(lambda x: x > 0, x).dtype == torch.float32
 
 

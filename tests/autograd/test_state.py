@@ -93,3 +93,10 @@ def test_bad_names_and_formats():
         _ = gl.State(gain=1).gian
     with pytest.raises(ValueError, match="Upgrade"):
         gl.State().load_state_dict({"_extra_state": {"version": 99, "values": {}}})
+
+
+def test_an_update_in_place_does_not_chain_graphs():
+    state, weight = gl.State(mean=torch.zeros(2)), torch.ones(2, requires_grad=True)
+    for _ in range(50):
+        last = state.mean.lerp_(weight * weight, 0.5)
+    assert len(gl.backward_graph(last).nodes) == 3 and copy.deepcopy(state).mean.tolist() == [1, 1]

@@ -115,3 +115,34 @@ def test_a_folder_with_no_gradlight_data(tmp_path):
         writer.add_scalar("loss", torch.ones(()), 0)
     with pytest.raises(report.UsageError, match="has event files, but no gradlight data"):
         report.main([str(tmp_path)])
+
+
+class LayerScale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return x + 1e-6 * self.outer(self.inner(x).tanh())
+
+
+@pytest.mark.parametrize(
+    "body", [lambda: [nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU()], lambda: [LayerScale() for _ in "abc"]]
+)
+def test_gradients_that_are_tiny_by_design_are_no_finding(tmp_path, body):
+    planted.fit(tmp_path, nn.Sequential(*body(), nn.Linear(16, 1)))
+    assert findings(tmp_path) == []
+
+
+def test_without_biases_a_dead_layer_cannot_be_placed_and_the_finding_says_so(tmp_path):
+    net = nn.Sequential(*(layer for _ in range(4) for layer in (nn.ReLU(), nn.Linear(16, 16, bias=False))))
+    net[3].weight.data.abs_().neg_()
+    planted.fit(tmp_path, net)
+    (finding,) = findings(tmp_path)
+    assert "an activation somewhere" in finding.message
+
+
+def test_a_group_is_one_layer(tmp_path):
+    model = Any(lambda m, x: m.net[4:](m.net[:4](x).detach()).sum(), net=planted.stack())
+    trainer(tmp_path, gl.GradientMonitor(group_by="net.*")).fit(model, ones(4, 16))
+    assert [finding.layers for finding in findings(tmp_path)] == [["net.2"]]

@@ -134,6 +134,7 @@ def test_a_one_step_spike_survives_the_reduction_and_missing_is_not_zero(tmp_pat
     manifest = {
         "params": names,
         "taps": [],
+        "groups": [],
         "stages": {"c.w": 1},
         "counts": dict.fromkeys(names, 4),
         "loss_scaling": False,

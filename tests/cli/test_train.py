@@ -146,6 +146,8 @@ def test_overrides(tmp_path, overrides, check):
         ("model.optimizer.lr=-1", "learning rate"),
         ("taps=[block.*]", r"'block.\*' matches nothing.*'blocks"),
         ("trainer.accelerator=cuda trainer.devices=99", "needs 99 GPUs, and this machine has"),
+        ("trainer.accumulate_grad_batches=0", "must be positive"),
+        ("rules=[{at:head,rule:Replace}]", "cannot be an override"),
         ("trainer.devices=0", "must be a positive number"),
         ("trainer.devices=3 ranks.stages=2", "2 stages do not divide 3 ranks"),
         ("trainer.devices=9 ranks.stages=9", "more than the model's 5 layers"),

@@ -88,6 +88,7 @@ def _values():
             z.conj().imag,
         ),
         None,
+        torch.nn.utils.rnn.pack_sequence([x[0].float()]),
         [z.conj().repeat(40, 1, 1), x.bool().repeat(300, 1, 1)[..., 1:]],  # too large to ride along
         ([], {}, {"a": [x, None], 3: (x.double(),)}),
         [x[0, 0] + index for index in range(300)],  # its description does not fit in one frame

@@ -216,3 +216,27 @@ def test_bad_values_stay_out_of_the_history_and_a_lasting_level_is_accepted():
 def test_bad_options():
     with pytest.raises(ValueError, match="on_spike must be one of skip, stop, report"):
         gl.GradientGuard(on_spike="ignore")
+
+
+class PassesItsClosure(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def test_an_optimizer_that_passes_its_closure_by_position(tmp_path):
+    model, guard = Faulty("log"), gl.GradientGuard()
+    torch.optim.SGD(model.parameters())  # from here on, torch runs the step hooks for both classes
+    model.configure_optimizers = lambda: PassesItsClosure(model.parameters(), 0.01)
+    trainer(tmp_path, gl.GradientMonitor(), guard).fit(model, batches("log"))
+    steps, norms = gl.read(tmp_path)["overview/grad_norm"]
+    assert [step for step, norm in zip(steps, norms, strict=True) if not norm > 0] == [BAD_STEP] and len(steps) == 10
+    assert [incident.step for incident in guard.incidents] == [BAD_STEP] and model.a.linear.weight.isfinite().all()
+
+
+def test_a_scheduler_made_late_and_an_expanded_buffer(tmp_path):
+    model, guard = Faulty("log"), gl.GradientGuard()
+    model.register_buffer("mask", torch.ones(4).expand(3, 4))
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.01)
+    averaging = pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2)
+    trainer(tmp_path, guard, averaging, max_epochs=3).fit(model, batches("log"))
+    assert len(guard.incidents) == 3 and model.a.linear.weight.isfinite().all()

@@ -8,6 +8,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -265,3 +266,65 @@ def test_two_stages_on_nccl(tmp_path):
     trainer_for(setup, None).fit(model := Net(setup), loader())
     first, second = on_ranks(2, _on_gpus, tmp_path, backend="nccl")
     torch.testing.assert_close(first | second, weights(model))
+
+
+class Measured(Net):
+    """Has frozen layers, a list among its targets, and metrics that only the last stage can compute."""
+
+    tied = ()
+
+    def __init__(self):
+        super().__init__()
+        self.mean = torchmetrics.MeanMetric()
+
+    def split_batch(self, batch):
+        return batch[0], (batch[1], [str(index) for index in range(len(batch[0]))])
+
+    def loss(self, outputs, targets):
+        assert len(targets[1]) == len(outputs)
+        if not self.training:
+            self.log_dict({"val/size": outputs.abs().mean()})
+            self.mean.update(outputs)
+            self.log("val/mean", self.mean)
+        return super().loss(outputs, targets[0])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([p for p in self.parameters() if p.requires_grad])
+
+
+def _measured(rank, setup, folder):
+    model, best = Measured(), ModelCheckpoint(folder, "best", monitor="val/size")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not name.startswith("blocks.0"))
+    trainer_for(setup, None, best, enable_checkpointing=True, max_epochs=1).fit(model, loader(setup), loader(setup))
+    return float(best.best_model_score)
+
+
+def test_metrics_from_loss_reach_every_stage_and_frozen_layers_keep_the_optimizers_order(tmp_path):
+    alone = _measured(0, ALONE, tmp_path / "alone")
+    assert on_ranks(4, _measured, GRID, tmp_path / "grid") == pytest.approx([alone] * 4)
+    states = [torch.load(tmp_path / name / "best.ckpt")["optimizer_states"][0]["state"] for name in ("alone", "grid")]
+    torch.testing.assert_close(*states)
+
+
+def _from_a_notebook(rank, stages):
+    model = Net()
+    strategy = gl.GridStrategy(stages, start_method="fork", timeout=60) if stages else "auto"
+    trainer(None, strategy=strategy, devices=stages or 1, use_distributed_sampler=False).fit(model, loader())
+    return weights(model)
+
+
+def test_forked_stages_hand_the_whole_model_back():
+    (forked,), (alone,) = (on_ranks(1, _from_a_notebook, stages, backend=None) for stages in (2, 0))
+    torch.testing.assert_close(forked, alone)
+
+
+def _tied_noise(rank, folder):
+    monitor, setup = gl.GradientMonitor(signals=["noise_scale"]), Setup(stages=2, accumulate=2)
+    trainer_for(setup, folder, monitor, max_steps=2).fit(Net(), loader(setup))
+    return monitor.latest.scalars
+
+
+def test_the_noise_scale_is_withheld_for_a_tie_across_stages(tmp_path):
+    scalars, _ = on_ranks(2, _tied_noise, tmp_path)
+    assert "overview/grad_norm" in scalars and "overview/noise_scale" not in scalars

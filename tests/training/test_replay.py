@@ -167,3 +167,16 @@ def test_batches_of_any_plain_shape_round_trip_with_weights_only(tmp_path):
         [1, "a", None],
         3,
     )
+
+
+class Habits(Faulty):
+    def training_step(self, batch, batch_idx):
+        self.logger.experiment.add_scalar("seen", 1, self.global_step)
+        self.kept = super().training_step(batch, batch_idx)
+        return self.kept * self.trainer.max_epochs / self.trainer.estimated_stepping_batches
+
+
+def test_a_module_that_keeps_activations_logs_by_hand_and_anneals(tmp_path):
+    model, guard = Habits("sqrt"), gl.GradientGuard()
+    trainer(tmp_path, guard).fit(model, batches("sqrt"))
+    assert "SqrtBackward0" in gl.replay(guard.incidents[0].path, model).origin.op

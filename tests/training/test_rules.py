@@ -4,6 +4,7 @@ import torch
 import gradlight as gl
 from tests.ranks import on_ranks
 from tests.training.harness import Net, Setup, loader, trainer, trainer_for, weights
+from tests.training.test_monitor import Any, ones
 
 
 def _clipped(rank, setup, folder):
@@ -64,3 +65,11 @@ def test_under_ddp_each_rank_has_its_own_state_and_rank_0s_is_saved(tmp_path):
 def test_a_pattern_that_matches_nothing():
     with pytest.raises(ValueError, match="the rules pattern 'blocks.9' matches nothing.*'blocks.1'"):
         trainer(None, gl.GradientRules({"blocks.9": gl.rules.Stop()})).fit(Net(), loader())
+
+
+def test_a_rule_or_a_tap_on_a_module_that_is_never_called_says_so(caplog):
+    model = Any(lambda m, x: m.attn(x, x, x)[0].sum(), attn=torch.nn.MultiheadAttention(2, 1))
+    trainer(None, gl.GradientRules({"*.out_proj": gl.rules.Stop(), "attn": gl.rules.Scale(1)})).fit(model, ones(3))
+    with gl.record(model, "*.out_proj"):
+        model.training_step(torch.ones(1, 2), 0).backward()
+    assert caplog.text.count("rule on attn.out_proj did nothing") == caplog.text.count("had no gradient") == 1

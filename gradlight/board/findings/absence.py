@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 
 from gradlight.board.findings.base import Finding, Sampled, during, span
-from gradlight.board.gradients import module_of
 from gradlight.board.reader import MISSING
 from gradlight.board.text import listed
 
@@ -25,11 +24,11 @@ def _others(run: list[str], named: list[str]) -> str:
 
 def unused(sampled: Sampled) -> list[Finding]:
     names, steps, values = sampled.grid("params", "norm")
+    if (values == MISSING).all():
+        return []
     found = []
-    for run in (
-        _runs(names, [name not in sampled.gradients.counts for name in names]) if (values != MISSING).any() else ()
-    ):
-        layers = [name for name in run if module_of(name) == module_of(run[-1])]
+    for run in _runs(names, [name not in sampled.gradients.counts for name in names]):
+        layers = [name for name in sampled.siblings(run[-1]) if name in run]
         message = (
             f"No gradient reaches {listed(layers)} in any of {len(sampled.gradients.steps)} sampled steps, though "
             f"it is trainable.{_others(run, layers)} The loss does not depend on it: look for a detach(), no_grad "
@@ -37,6 +36,13 @@ def unused(sampled: Sampled) -> list[Finding]:
         )
         found.append(Finding("unused", layers, span(steps), message))
     return found
+
+
+def _start(sampled: Sampled, run: list[str]) -> list[str]:
+    """After a dead activation the next weight is silent too, as its input is zero, but its bias is not."""
+    members = set(run)
+    last = next((name for name in reversed(run) if members.issuperset(sampled.siblings(name))), run[-1])
+    return run[run.index(next(name for name in sampled.siblings(last) if name in members)) :]
 
 
 def dead(sampled: Sampled, faded: bool) -> list[Finding]:
@@ -54,14 +60,15 @@ def dead(sampled: Sampled, faded: bool) -> list[Finding]:
         # A bias before a softmax or a normalisation has no gradient by construction.
         if all("bias" in name.rpartition(".")[2] for name in run) or (faded and run[0] == names[0]):
             continue
-        # After a dead activation, the next weight is silent too, but not its bias. The cause is before that.
-        whole = [name for name in run if set(sampled.siblings(name)) <= set(run)] or run
-        layers = run[run.index(next(name for name in whole if module_of(name) == module_of(whole[-1]))) :]
+        layers = _start(sampled, run)
         when = steps[since[names.index(layers[0])] :]
-        message = (
-            f"The gradient of {listed(layers)} is exactly zero in {during(when)}.{_others(run, layers)} Look for "
-            "a ReLU there whose inputs are all negative, a saturated activation, or a mask or factor of zero. "
-            "A lower learning rate or a leaky activation may help."
+        advice = (
+            "Look for a ReLU there whose inputs are all negative, a saturated activation, or a mask or factor of "
+            "zero. A lower learning rate or a leaky activation may help."
+            if layers[-1] != names[-1]
+            else "Even the last layer has none, so either the loss is flat, as a hinge is once it is met, or an "
+            "activation somewhere passes only zeros. Look for the first layer whose output is zero."
         )
+        message = f"The gradient of {listed(layers)} is exactly zero in {during(when)}.{_others(run, layers)} {advice}"
         found.append(Finding("dead", layers, span(when), message))
     return found

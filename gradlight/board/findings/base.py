@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradlight.board.gradients import Gradients, Grid, module_of, thinned
+from gradlight.board.gradients import Gradients, Grid, thinned
 from gradlight.board.reader import MISSING
 
 MOST_STEPS = 1000  # lasting conditions are judged on an even sample of the steps
@@ -43,6 +43,7 @@ class Sampled:
         """The parameters of the same module, or a tap by itself."""
         if name not in self.gradients.params:
             return [name]
+        module_of = self.gradients.module_of
         return [other for other in self.gradients.params if module_of(other) == module_of(name)]
 
     def largest(self, most: int = 3) -> list[str]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from gradlight.board.findings.base import Finding, Sampled, during, span
-from gradlight.board.gradients import module_of
 
 DECADES = 3.0
 AGAINST = 0.25  # how much of the change may be undone along the way
@@ -18,19 +17,21 @@ _ADVICE = {
 }
 
 
-def _series(sampled: Sampled) -> list[dict[str, float]]:
-    """Norms that are comparable with each other, in the model's order.
+def _series(sampled: Sampled) -> list[tuple[dict[str, float], bool]]:
+    """Norms that are comparable with each other, in the model's order, and whether one cliff among them counts.
 
     Unlike layers differ a hundredfold in a healthy model, so like is compared with like: names that differ only
-    in their numbers. All weights, and all biases, are a series too, for models with no such names.
+    in their numbers. All weights are a series too, for models with no such names, but there a cliff may be by
+    design. So it may among biases, as one before a normalisation gets only rounding noise.
     """
-    groups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    groups: dict[tuple[str, str, bool], dict[str, float]] = defaultdict(dict)
     for view in ("params", "taps"):
         for name, norm in sampled.usual(view, "norm").items():
             if norm > 0:
-                groups[view, re.sub(r"\d+", "#", name)][name] = norm
-                groups[f"all {view}", name.removeprefix(module_of(name)) if view == "params" else ""][name] = norm
-    return [series for series in groups.values() if len(series) >= 3]
+                own = name.removeprefix(sampled.gradients.module_of(name)) if view == "params" else ""
+                groups[view, re.sub(r"\d+", "#", name), "bias" not in own][name] = norm
+                groups[f"all {view}", own, False][name] = norm
+    return [(series, cliff) for (_, _, cliff), series in groups.items() if len(series) >= 3]
 
 
 def _moves(series: dict[str, float]) -> Any:
@@ -38,15 +39,17 @@ def _moves(series: dict[str, float]) -> Any:
     return np.diff(np.log10(list(series.values()))[::-1])
 
 
-def _change(series: dict[str, float]) -> float:
+def _change(series: dict[str, float], cliff: bool) -> float:
     """Decades gained from the layer nearest the loss to the first, or 0 if the way there is not steady."""
     net = float((moves := _moves(series)).sum())
-    return net if np.abs(moves[moves * net < 0]).sum() <= AGAINST * abs(net) else 0.0
+    steady = np.abs(moves[moves * net < 0]).sum() <= AGAINST * abs(net)
+    return net if steady and (cliff or np.abs(moves).max() <= 0.6 * abs(net)) else 0.0
 
 
 def trend(sampled: Sampled) -> list[Finding]:
-    series = max(_series(sampled), key=lambda each: abs(_change(each)), default={})
-    if not series or abs(change := _change(series)) < DECADES:
+    changes = [(_change(series, cliff), series) for series, cliff in _series(sampled)]
+    change, series = max(changes, key=lambda each: abs(each[0]), default=(0.0, {}))
+    if abs(change) < DECADES:
         return []
     kind, (first, *_, last) = "vanishing" if change < 0 else "exploding", series
     moves = _moves(series) / change

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradlight.board import tags
 from gradlight.board.findings import find
-from gradlight.board.gradients import VIEWS, Gradients, block_of, tag
+from gradlight.board.gradients import VIEWS, Gradients, tag
 from gradlight.board.reader import MISSING, Run, Steps
 
 MOST_COLUMNS = 2000
@@ -94,7 +94,7 @@ class Answers:
     def heat_map(self, query: Query) -> Any:
         gradients, (names, places), (steps, starts) = self._gradients, self._rows(query), self._columns(query)
         values = self._reduced(self._whole(query["view"], query["statistic"])[self._window(query)], starts)
-        stages = {block_of(name): stage for name, stage in gradients.stages.items()} | gradients.stages
+        stages = {gradients.block_of(name): stage for name, stage in gradients.stages.items()} | gradients.stages
         replicas = self._reduced(gradients.grid("replicas", "norm", steps).values, starts)
         return {
             "names": names,

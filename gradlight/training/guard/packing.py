@@ -1,15 +1,15 @@
 """Batches and random states as plain data, which `torch.load(weights_only=True)` accepts."""
 
 import dataclasses
-import functools
 import random
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from gradlight.autograd.outputs import class_name, imported_class
 
 _KIND = "gradlight.kind"
 
@@ -33,8 +33,7 @@ def pack(value: Any) -> Any:
         parts = {field.name: pack(getattr(value, field.name)) for field in dataclasses.fields(value)}
     else:
         raise TypeError(f"it holds a {type(value).__name__}")
-    kind = type(value)
-    return parts if kind is type(parts) else {_KIND: f"{kind.__module__}:{kind.__qualname__}", "parts": parts}
+    return parts if type(value) is type(parts) else {_KIND: class_name(value), "parts": parts}
 
 
 def unpack(value: Any) -> Any:
@@ -48,9 +47,8 @@ def unpack(value: Any) -> Any:
     parts = unpack(value["parts"])
     if value[_KIND] == "array":
         return parts.numpy()
-    module, _, name = value[_KIND].partition(":")
-    kind: Any = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module))
-    if not isinstance(kind, type):
+    kind: Any = imported_class(value[_KIND])
+    if kind is None:
         return parts
     if dataclasses.is_dataclass(kind):
         made = object.__new__(kind)

@@ -154,6 +154,7 @@ class Recorder:
             "usual_norm": verdict.usual,
             "global_step": update.global_step,
             "epoch": update.epoch,
+            "length": {name: getattr(trainer, name) for name in ("max_steps", "max_epochs", "num_training_batches")},
             "true_units": update.true_units,
             "precision": str(trainer.precision),
             "device": trainer.strategy.root_device.type,

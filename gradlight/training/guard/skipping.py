@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,14 +32,21 @@ def skippable(optimizer: Optimizer, skip: Callable[[Optimizer], bool]) -> Iterat
         if skip(optimizer):
             raise _Skip
 
-    @functools.wraps(step)  # a scheduler and a scaler both inspect this method
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(step)  # a scheduler and a scaler both inspect this, and expect a bound method
+    def guarded(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(_Skip):
             return step(*args, **kwargs)
         return None
 
-    with before_update(optimizer, check), replaced(optimizer, "step", guarded):
+    with before_update(optimizer, check), replaced(optimizer, "step", types.MethodType(guarded, optimizer)):
         yield
+
+
+def _writable(tensor: Tensor) -> bool:
+    """An expanded tensor cannot be changed in place, so it needs no copy."""
+    if is_lazy(tensor) or tensor.layout is not torch.strided:
+        return False
+    return all(stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 class Buffers:
@@ -54,7 +62,7 @@ class Buffers:
     @torch.no_grad()
     def save(self) -> None:
         self._originals = [getattr(module, name, None) for module, name in self._places]
-        present = [tensor for tensor in self._originals if tensor is not None and not is_lazy(tensor)]
+        present = [tensor for tensor in self._originals if tensor is not None and _writable(tensor)]
         kept = {t: copy for t in present if (copy := self._copies.get(t)) is not None and copy.shape == t.shape}
         copy_all(list(kept.values()), list(kept))
         self._copies = {tensor: kept[tensor] if tensor in kept else tensor.clone() for tensor in present}

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from gradlight.autograd.outputs import map_tensors, tensors_in
+from torch import Tensor
+
+from gradlight.autograd.outputs import map_where, tensors_in
 
 
 def batch_size(value: Any) -> int:
@@ -19,5 +21,11 @@ def spans(size: int, parts: int) -> list[range]:
 
 
 def cut(value: Any, span: range, size: int) -> Any:
-    """Those samples of each tensor. A tensor with another length, such as a shared mask, stays whole."""
-    return map_tensors(lambda t: t[span.start : span.stop] if t.ndim and len(t) == size else t, value)
+    """Those samples of each tensor, and each list of plain values, that is as long as the batch."""
+
+    def per_sample(part: Any) -> bool:
+        if isinstance(part, Tensor):
+            return part.ndim > 0 and len(part) == size
+        return type(part) in (list, tuple) and len(part) == size and next(tensors_in(part), None) is None
+
+    return map_where(per_sample, lambda part: part[span.start : span.stop], value)

@@ -1,12 +1,14 @@
 """Between the stages' state and a checkpoint that is exactly the one a single process would write."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradlight.autograd.names import parameter_names
 from gradlight.autograd.outputs import map_tensors
 from gradlight.comm.grid import Grid
 from gradlight.training.optimizers import parameters_of
@@ -15,7 +17,20 @@ from gradlight.training.peers import collect
 
 def from_all_stages(grid: Grid, own: Any) -> list[Any]:
     """On rank 0, the first replica's values by stage, on the CPU. Other ranks get nothing."""
-    return collect(map_tensors(Tensor.cpu, own), grid.host_group) if grid.replica == 0 else []
+    return collect(map_tensors(Tensor.cpu, own) if grid.replica == 0 else None, grid.host_group)[:: grid.replicas]
+
+
+def check_same_groups(grid: Grid, whole_model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """A checkpoint knows a parameter by its place in the optimizer, so every stage must count alike."""
+    names = parameter_names(whole_model)
+    own = [[names.get(p) for p in group["params"]] for optimizer in optimizers for group in optimizer.param_groups]
+    everyone: list[Any] = [None] * (grid.stages * grid.replicas)
+    dist.all_gather_object(everyone, own, group=grid.host_group)
+    if any(other != own for other in everyone):
+        raise ValueError(
+            "configure_optimizers chose other parameters on some stages than on others. Freeze parameters in the "
+            "factories of layers(), or before fit."
+        )
 
 
 def whole_model_state(grid: Grid, own: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Layers:
         self.stage_of = dict.fromkeys(self.names, 0)
         self.held: list[str] = []
         self._seed = seed
+        self._trainable: dict[str, bool] = {}  # as the user left the parameters that were built and then dropped
         for name in itertools.chain(*self.ties):
             if self.layer_of(name) is None:
                 raise ValueError(f"tied names {name!r}, which is in none of the layers {self.names}.")
@@ -62,6 +63,7 @@ class Layers:
             )
         self.stage_of = stage_of
         if wanted != self.held:
+            self._trainable = {name: p.requires_grad for name, p in owner.named_parameters(remove_duplicate=False)}
             self._install(owner, {n: owner.get_submodule(n) if self.held else self._make(factories, n) for n in wanted})
 
     @contextlib.contextmanager
@@ -69,6 +71,9 @@ class Layers:
         """Within this, the other stages' layers are there too, on the meta device."""
         own = {name: owner.get_submodule(name) for name in self.held}
         self._install(owner, {n: own[n] if n in own else self._make(factories, n, meta=True) for n in self.names})
+        for name, parameter in owner.named_parameters():
+            if parameter.is_meta:
+                parameter.requires_grad_(self._trainable.get(name, parameter.requires_grad))
         try:
             yield
         finally:

@@ -86,7 +86,7 @@ class PipelineModule(pl.LightningModule):
         return super().state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._build_for_use_alone()
+        self._layers = self._layers or self._build()  # also in a process whose Trainer forked the ranks
         return super().load_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

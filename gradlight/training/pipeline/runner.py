@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
@@ -18,8 +18,10 @@ from gradlight.comm.grid import Grid
 from gradlight.comm.messages import Incoming, Outgoing
 from gradlight.comm.scope import Scope
 from gradlight.comm.stage import Stage
+from gradlight.training._compat import replaced
 from gradlight.training.optimizers import parameters_of
 from gradlight.training.pipeline.batches import batch_size, cut, spans
+from gradlight.training.pipeline.logs import HeldLogs
 from gradlight.training.units import scaler_of
 
 
@@ -54,12 +56,15 @@ class Runner:
         size = batch_size(inputs)
         parts = spans(size, self._microbatches)
         losses: list[Tensor] = []
+        logs = HeldLogs(module.log)
 
         def forward(index: int, received: Any) -> Any:
             outputs = self._layers(received if grid.stage else cut(inputs, parts[index], size))
             if not grid.last:
                 return outputs
-            loss = module.loss(outputs, cut(targets, parts[index], size)) * (len(parts[index]) / size)  # type: ignore[operator]
+            logs.share = len(parts[index]) / size
+            with nullcontext() if training else replaced(module, "log", logs):
+                loss = module.loss(outputs, cut(targets, parts[index], size)) * logs.share  # type: ignore[operator]
             losses.append(loss.detach())
             return loss
 
@@ -69,6 +74,9 @@ class Runner:
             last = stage.run(self._schedule, len(parts), module.device)
         value = self._from_last_stage(losses)
         if not training:
+            # ModelCheckpoint and EarlyStopping need a metric on every rank.
+            means = self._pass(dict(logs.means), grid.stages - 1, list(range(grid.stages - 1)), "the metrics")
+            module.log_dict(means, sync_dist=True, batch_size=size)
             return value
         # Lightning zeroes the gradients between training_step and backward, so they wait here.
         self._set_aside = {p: p.grad for p in module.parameters()}

@@ -7,11 +7,13 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
 from gradlight.autograd.names import named_modules, unwrapped
+from gradlight.autograd.outputs import tensors_in
 from gradlight.board.text import listed
 from gradlight.training._compat import attached_trainer, replaced
 from gradlight.training.guard.packing import unpack
@@ -25,6 +27,7 @@ def _trainer(facts: dict[str, Any], rank: int) -> pl.Trainer:
         "global_step": facts["global_step"],
         "current_epoch": facts["epoch"],
         "global_rank": rank,
+        **facts["length"],
         "world_size": layout["stages"] * layout["replicas"] * layout["shards"],
     }
     cuda = facts["device"] == "cuda" and torch.cuda.is_available()
@@ -38,11 +41,12 @@ def _trainer(facts: dict[str, Any], rank: int) -> pl.Trainer:
             devices=[torch.cuda.current_device()] if cuda else 1,
             precision=None if mixed else facts["precision"],
             plugins=plugins,
-            logger=False,
+            logger=DummyLogger(),
             enable_checkpointing=False,
             enable_progress_bar=False,
         )
     trainer.__class__ = type("Trainer", (pl.Trainer,), answers)
+    trainer.fit_loop.setup_data = lambda: None  # type: ignore[method-assign]
     trainer.accumulate_grad_batches = facts["accumulate"]
     trainer.state.fn, trainer.state.stage = TrainerFn.FITTING, RunningStage.TRAINING
     return trainer
@@ -52,7 +56,9 @@ def stand_in(
     stored: Stored, module: pl.LightningModule, rank: int, states: Sequence[dict[str, Any]]
 ) -> pl.LightningModule:
     facts, trainer = stored.summary, _trainer(stored.summary, rank)
-    model: Any = copy.deepcopy(unwrapped(module))
+    # An attribute that is part of a graph, such as a kept activation, cannot be deep-copied as it is.
+    kept = (tensor for part in module.modules() for tensor in tensors_in(vars(part)) if tensor.grad_fn)
+    model: Any = copy.deepcopy(unwrapped(module), {id(tensor): tensor.detach().clone() for tensor in kept})
     trainer.datamodule = getattr(attached_trainer(module), "datamodule", None)  # type: ignore[attr-defined]
     model.trainer = trainer
     model.log = model.log_dict = lambda *_, **__: None

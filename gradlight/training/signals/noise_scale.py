@@ -45,6 +45,7 @@ class NoiseScale(Signal):
     def begin(self, sample: Sample) -> None:
         trainer, layout = self.context.trainer, self.context.layout
         self._fired: set[Tensor] = set()
+        sample.numbers["noise_repeats"] += len(layout.borrowed)  # tied across stages
 
         def read(parameter: Tensor, grad: Tensor | None) -> None:
             if grad is not None and not self._stepped:
