@@ -55,7 +55,7 @@ def main():
     gl.summarize(torch.ones(9, 9)[:, ::2], histogram=True)
     large = torch.randn(20_000, 12_500)
     print(
-        f"\nExtra memory for 250M values: {extra_memory(large):.1f} MB, or {extra_memory(large[:, ::2]):.1f} MB with gaps"
+        f"\nExtra memory, 250M values: {extra_memory(large):.1f} MB, or {extra_memory(large[:, ::2]):.1f} MB with gaps"
     )
     report(
         "Ten times the values",

@@ -64,7 +64,7 @@ class Loss(torch.autograd.Function):
         return ctx.grad, None
 
 
-def compare(rank, x, repeat):
+def compare(rank, x, rounds):
     grad = torch.ones_like(x)
 
     def by_hand(move):
@@ -82,12 +82,13 @@ def compare(rank, x, repeat):
 
     variants = {"raw, no autograd": bare, "raw in a Function": lambda: by_hand(raw)}
     variants |= {"three messages": lambda: by_hand(three_messages), "gradlight": ours}
-    return interleaved(variants, rounds=21, repeat=repeat, between=dist.barrier)
+    # Each call is timed alone: with few cores, gloo now and then loses a whole time slice, which would swamp a mean.
+    return interleaved(variants, rounds)
 
 
 def main(rank, device):
-    for label, size, repeat in (("1 KB", 1 << 8, 200), ("1 MB", 1 << 18, 50), ("32 MB", 1 << 23, 4)):
-        times = compare(rank, torch.ones(size, device=device, requires_grad=True), repeat)
+    for label, size, rounds in (("1 KB", 1 << 8, 1500), ("1 MB", 1 << 18, 500), ("32 MB", 1 << 23, 40)):
+        times = compare(rank, torch.ones(size, device=device, requires_grad=True), rounds)
         if rank == 0:
             report(f"Forward and backward of {label}, on {dist.get_backend()}", times)
 

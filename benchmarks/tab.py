@@ -46,7 +46,8 @@ def main(folder):
     assert waits[-1][1]["findings"][0]["steps"] == [54_321]
     seconds = [wait for wait, _ in waits]
     print(
-        f"\nThe tab at {LAYERS:,} layers by {STEPS:,} steps\nreading: {sum(seconds):.1f} s, at most {max(seconds):.1f} s at a time"
+        f"\nThe tab at {LAYERS:,} layers by {STEPS:,} steps\n"
+        f"reading: {sum(seconds):.1f} s, at most {max(seconds):.1f} s at a time"
     )
     for label, question, more in [
         ("first map", "heat_map", {}),

@@ -22,6 +22,7 @@ def _rank(function, arguments, rank, size, folder, backend):
     try:
         warnings.simplefilter("ignore")
         os.environ.update(OMP_NUM_THREADS="1")
+        torch.set_num_threads(1)  # renews torch's thread pool after the fork, before two threads can race to
         if backend == "nccl":
             torch.cuda.set_device(rank)
         if backend:

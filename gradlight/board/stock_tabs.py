@@ -56,5 +56,5 @@ def findings_event(folder: str) -> bytes:
         gradients = Gradients(Run(folder))
         step = int(gradients.steps[-1]) if len(gradients.steps) else 0
         # Markdown leaves the inside of an HTML block alone, so names stay text.
-        lines = [f"<p><b>{f.kind}</b>: {html.escape(printable(f.message))}</p>" for f in find(gradients)]
+        lines = [f"<p><strong>{f.kind}</strong>: {html.escape(printable(f.message))}</p>" for f in find(gradients)]
     return encoding.event(step, encoding.text("gradlight/findings", "\n\n".join(lines) or "No findings.", "text"))

@@ -44,7 +44,7 @@ def test_one_planted_fault_gives_one_finding_where_it_starts(tmp_path, kind, lay
     assert (finding.kind, finding.steps) == (kind, steps) and finding.layers[0].startswith(layer), finding
     assert any(name in finding.message for name in finding.layers)
     (entry,) = EventAccumulator(str(tmp_path)).Reload().Tensors("gradlight/findings")
-    assert entry.tensor_proto.string_val[0].decode().startswith(f"<p><b>{kind}</b>")
+    assert entry.tensor_proto.string_val[0].decode().startswith(f"<p><strong>{kind}</strong>")
 
 
 def test_one_ranks_corrupt_data(tmp_path):

@@ -24,7 +24,8 @@ def test_the_shipped_layouts_pass(ranks, overrides):
         ("null", None),
         (
             "world size",
-            "off by the world size: the gradient of extra, body.0.weight, head.weight and 1 more is exactly 3 times too small",
+            "off by the world size: the gradient of extra, body.0.weight, head.weight and 1 more "
+            "is exactly 3 times too small",
         ),
         ("detach", "a detached exchange: rank"),
         ("raw gather", "a detached exchange: the loss agrees"),

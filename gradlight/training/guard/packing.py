@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ def unpack(value: Any) -> Any:
     if kind is None:
         return parts
     if dataclasses.is_dataclass(kind):
-        made = object.__new__(kind)
+        made = object.__new__(cast(type, kind))
         for field, part in parts.items():
             object.__setattr__(made, field, part)
         return made

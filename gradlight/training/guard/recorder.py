@@ -185,9 +185,7 @@ class Recorder:
         )
         log.warning("gradlight: %s", text)
         # TensorBoard keeps only a sample of each tag's entries, so every incident has a tag of its own.
-        entry = encoding.text(
-            f"incidents/step_{incident.step}_{incident.kind}", f"<pre>{html.escape(text)}</pre>", "text"
-        )
+        entry = encoding.text(f"incidents/step_{incident.step}_{incident.kind}", f"<p>{html.escape(text)}</p>", "text")
         sizes = {"norm": verdict.norm, "usual_norm": verdict.usual} if verdict.usual else {}
         note = encoding.note(tags.INCIDENT, dataclasses.asdict(incident) | {"path": path and str(path)} | sizes)
         self._events = self._events or Events.open(self._trainer)
