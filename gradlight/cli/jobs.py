@@ -1,7 +1,6 @@
 """From a command line to one call of a function on every rank, for each job of a sweep."""
 
 import argparse
-import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -9,7 +8,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -92,11 +90,10 @@ class Program:
             if self._status > 128 and not self._place:  # stopped by a signal, so the rest of a sweep is too
                 sys.exit(self._status)
 
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(sys, "argv", [sys.argv[0], *words]))
-            if hasattr(argparse.ArgumentParser, "_check_help"):  # Python 3.14 rejects Hydra's lazy help text
-                stack.enter_context(mock.patch.object(argparse.ArgumentParser, "_check_help"))
-            hydra.main(str(CONF), "train", version_base="1.3")(job)()
+        sys.argv[1:] = words  # Hydra reads nothing else
+        if sys.version_info >= (3, 14):  # argparse has begun to reject Hydra's lazy help text
+            argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+        hydra.main(str(CONF), "train", version_base="1.3")(job)()
 
     def _job(self, config: DictConfig) -> int:
         settings = HydraConfig.get()

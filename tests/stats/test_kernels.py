@@ -2,6 +2,7 @@
 
 import math
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -112,11 +113,12 @@ class TestTriton:
 
     @pytest.mark.parametrize("count", [3, 60])
     def test_one_launch_for_any_number_of_tensors_wherever_they_are_allocated(self, count, monkeypatch):
-        launches, launch = [], cuda.scan.run
-        monkeypatch.setattr(cuda.scan, "run", lambda *args, **kwargs: launches.append(launch(*args, **kwargs)))
+        spy = mock.MagicMock()
+        spy.__getitem__.side_effect = cuda.scan.__getitem__
+        monkeypatch.setattr(cuda, "scan", spy)
         first = [torch.randn(10 + index, device=self.DEVICE) for index in range(count)]
         results = [cuda.run(tensors, 1.0, True) for tensors in (first, [tensor.clone() for tensor in first])]
-        assert len(launches) == 2
+        assert spy.__getitem__.call_count == 2
         assert torch.equal(results[0].rows, results[1].rows) and torch.equal(results[0].bins, results[1].bins)
 
     def test_the_self_check_passes_a_sound_kernel_and_refuses_a_wrong_one_once(self, monkeypatch, caplog):
