@@ -51,7 +51,7 @@ def unpack(value: Any) -> Any:
     if kind is None:
         return parts
     if dataclasses.is_dataclass(kind):
-        made = object.__new__(cast(type, kind))
+        made: Any = object.__new__(cast(type, kind))
         for field, part in parts.items():
             object.__setattr__(made, field, part)
         return made
