@@ -75,13 +75,17 @@ def compare(rank, x, rounds):
         raw(grad if rank == 0 else None, 1 - rank, grad)
         raw(grad if rank == 1 else None, 1 - rank, grad)
 
-    def ours():
+    def ours(static=False):
         x.grad = None
-        with gl.cross_rank() as scope:
+        with gl.cross_rank(static=static) as scope:
             scope.join(gl.send(x, 1) if rank == 0 else Loss.apply(gl.recv(0), grad)).backward()
 
     variants = {"raw, no autograd": bare, "raw in a Function": lambda: by_hand(raw)}
-    variants |= {"three messages": lambda: by_hand(three_messages), "gradlight": ours}
+    variants |= {
+        "three messages": lambda: by_hand(three_messages),
+        "gradlight": ours,
+        "static=True": lambda: ours(True),
+    }
     # Each call is timed alone: with few cores, gloo now and then loses a whole time slice, which would swamp a mean.
     return interleaved(variants, rounds)
 

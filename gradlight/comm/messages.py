@@ -85,6 +85,8 @@ def disagreement(mine: Greeting, theirs: Greeting, me: str, peer: str) -> str | 
             f"{peer} is in the {theirs.call.phase} of {theirs.call.op}. One rank skipped backward or part of "
             f"it; {SKIPPED_BACKWARD}"
         )
+    if mine.static != theirs.static or mine.moved != theirs.moved:
+        return "the ranks differ in their static scopes. Open static and ordinary scopes in one order on every rank"
     if not pairs:
         both = "send" if mine.offers else "receive"
         if mine.call.phase != "forward":

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradlight.comm.chain import Chain
 from gradlight.comm.channel import channel_of
+from gradlight.comm.static import StaticRoute
 from gradlight.comm.transfer import Route
 
 MAX_BYTES = 1 << 33
@@ -103,7 +104,7 @@ def check_timeout(timeout: float) -> None:
 
 @contextlib.contextmanager
 def cross_rank(
-    group: "dist.ProcessGroup | None" = None, timeout: float = 300, *, max_bytes: int = MAX_BYTES
+    group: "dist.ProcessGroup | None" = None, timeout: float = 300, *, max_bytes: int = MAX_BYTES, static: bool = False
 ) -> Iterator[Scope]:
     """Opens a scope for `send`, `recv`, `exchange` and `ring_shift`.
 
@@ -111,13 +112,15 @@ def cross_rank(
         group: peers are ranks within it. The default is all ranks, or a lone rank without torch.distributed.
         timeout: the seconds that one operation may take, in forward or in backward.
         max_bytes: the largest message that this rank sends or accepts.
+        static: promises the same calls and shapes as the group's first static scope, so that no headers are needed.
     """
     check_timeout(timeout)
     if group is None and distributed():
         group = dist.group.WORLD
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"cross_rank takes a process group that this rank belongs to, but got {group!r}.")
-    route = None if group is None or group.size() == 1 else Route(channel_of(group, timeout), timeout, max_bytes)
+    kind = StaticRoute if static else Route
+    route = None if group is None or group.size() == 1 else kind(channel_of(group, timeout), timeout, max_bytes)
     scope = Scope(route)
     token = current.set(scope)
     try:

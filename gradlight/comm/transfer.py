@@ -10,31 +10,27 @@ else first. A mistake therefore shows as a clean error on the host, and never as
 """
 
 import io
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradlight.comm import payload, wire
-from gradlight.comm.channel import GO, GREETING, OVERFLOW, Channel, PeerFailure, Posted
-from gradlight.comm.errors import Call, CommError
-from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, Outgoing, disagreement, send_watchers, watchers
+from gradlight.comm.channel import GO, GREETING, OVERFLOW, Channel, Posted
+from gradlight.comm.delivery import Delivery
+from gradlight.comm.errors import Call
+from gradlight.comm.messages import Batch, Incoming, Outgoing, disagreement
 
 
-@dataclass(frozen=True)
 class Route:
     """A channel, and the limits that one scope puts on it."""
 
-    channel: Channel
-    timeout: float
-    max_bytes: int
+    static = False
+
+    def __init__(self, channel: Channel, timeout: float, max_bytes: int) -> None:
+        self.channel, self.timeout, self.max_bytes = channel, timeout, max_bytes
 
     def transfer(self, call: Call, sends: Sequence[Outgoing], recvs: Sequence[Incoming]) -> list[Batch]:
         """Moves the messages, and returns them in the batches and the order in which they moved."""
         return _Transfer(self, call, sends, recvs).run()
-
-    def describe(self, call: Call, peer: int, what: str) -> str:
-        name = self.channel.name
-        return f"{name(self.channel.rank)}: {call.with_peer(name(peer))} {what}"
 
     def too_big(self, offer: wire.Offer) -> str | None:
         if offer.nbytes <= self.max_bytes:
@@ -66,11 +62,10 @@ class _Pair:
         return mirrored and mine.busy and theirs.busy
 
 
-class _Transfer:
+class _Transfer(Delivery):
     def __init__(self, route: Route, call: Call, sends: Sequence[Outgoing], recvs: Sequence[Incoming]) -> None:
-        self.route, self.channel, self.call = route, route.channel, call
-        self.started = time.monotonic()
-        self.deadline = self.started + route.timeout
+        super().__init__(route.channel, call, route.timeout)
+        self.route = route
         self.pairs = {peer: _Pair(peer) for peer in [m.peer for m in sends] + [m.peer for m in recvs]}
         for outgoing in sends:
             self.pairs[outgoing.peer].sends.append(outgoing)
@@ -78,20 +73,10 @@ class _Transfer:
             self.pairs[incoming.peer].recvs.append(incoming)
 
     def run(self) -> list[Batch]:
-        if self.pairs and self.channel.failure:
-            reason = f"an earlier failure closed this group to further use ({self.channel.failure})"
-            raise self.refusal(next(iter(self.pairs)), reason)
+        if self.pairs:
+            self.check_open(next(iter(self.pairs)))
         greetings = [self.prepare(pair) for pair in self.pairs.values()]  # may raise, before anything is sent
-        try:
-            try:
-                batches = self.converse(greetings)
-            except PeerFailure as failure:
-                raise self.lost(failure) from None
-        except BaseException as error:
-            self.channel.failure = str(error) or type(error).__name__
-            raise
-        self.channel.in_flight.clear()
-        return batches
+        return self.attempt(lambda: self.converse(greetings))
 
     def converse(self, greetings: list[tuple[bytearray, bytearray]]) -> list[Batch]:
         for pair, greeting in zip(self.pairs.values(), greetings, strict=True):
@@ -100,25 +85,27 @@ class _Transfer:
         for pair in self.pairs.values():
             self.listen(pair)
             while not pair.last_batch:
-                batches.append(self.move([pair]))
+                batches.append(self.commit([pair]))
                 if not (pair.sends or pair.recvs):
                     break
                 self.greet(pair, *self.prepare(pair))
                 self.listen(pair)
             else:
                 last.append(pair)
-        return [*batches, self.move(last)] if last else batches
+        return [*batches, self.commit(last)] if last else batches
 
     def prepare(self, pair: _Pair) -> tuple[bytearray, bytearray]:
         offers, wants = [m.offer for m in pair.sends], [m.want for m in pair.recvs]
-        pair.mine = wire.Greeting(self.call, len(self.pairs) > 1, offers, wants)
+        rank, serials = self.channel.rank, self.channel.serials
+        moved = serials[rank, pair.peer] + serials[pair.peer, rank]
+        pair.mine = wire.Greeting(self.call, len(self.pairs) > 1, offers, wants, self.route.static, moved)
         try:
             for problem in filter(None, map(self.route.too_big, offers)):
                 raise ValueError(problem)
             return wire.pack(pair.mine, payload.small(self.channel, pair.sends))
         except ValueError as error:
             what = f"was refused in {self.call.phase}: {error}."
-            raise ValueError(self.route.describe(self.call, pair.peer, what)) from None
+            raise ValueError(self.describe(pair.peer, what)) from None
 
     def greet(self, pair: _Pair, frame: bytearray, rest: bytearray) -> None:
         post = self.channel.post
@@ -142,7 +129,7 @@ class _Transfer:
         for reason in filter(None, map(self.route.too_big, pair.theirs.offers)):
             raise self.refusal(pair.peer, reason)
 
-    def move(self, pairs: list[_Pair]) -> Batch:
+    def commit(self, pairs: list[_Pair]) -> Batch:
         post = self.channel.post
         batch = Batch([], [])
         signals = []
@@ -157,39 +144,5 @@ class _Transfer:
             del pair.sends[: len(pair.theirs.wants)], pair.recvs[: len(pair.theirs.offers)]
         self.wait(signals)
         arrived = {pair.peer: io.BytesIO(data) for pair in pairs if (data := wire.carried(pair.frame))}
-        self.wait(payload.post(self.channel, batch, [pair.peer for pair in pairs if pair.delivered], arrived))
-        payload.land(self.channel, batch)
-        rank, outer = self.channel.rank, self.channel.global_ranks
-        for outgoing in batch.sent:
-            outgoing.id = self.next_id(rank, outgoing.peer)
-            for send_watcher in tuple(send_watchers):
-                send_watcher(outgoing)
-        for incoming in batch.received:
-            incoming.id = self.next_id(incoming.peer, rank)
-            for watcher in tuple(watchers):
-                watcher(outer[incoming.peer], outer[rank], incoming, time.monotonic() - self.started)
+        self.move(batch, [pair.peer for pair in pairs if pair.delivered], arrived)
         return batch
-
-    def next_id(self, source: int, destination: int) -> wire.MessageId:
-        self.channel.serials[source, destination] += 1
-        return source, destination, self.channel.serials[source, destination]
-
-    def wait(self, posted: list[Posted]) -> None:
-        for each in posted:
-            self.channel.wait(each, self.deadline)
-
-    def refusal(self, peer: int, reason: str) -> CommError:
-        return CommError(self.route.describe(self.call, peer, f"failed in {self.call.phase}: {reason}."))
-
-    def lost(self, failure: PeerFailure) -> CommError:
-        peer = self.channel.name(failure.peer)
-        if time.monotonic() < self.deadline:
-            cause = str(failure).rpartition("] ")[2].partition(". ")[0]
-            return self.refusal(failure.peer, f"{peer} has exited or given up; see its output ({cause})")
-        remedy = (
-            f"may have skipped backward; {SKIPPED_BACKWARD}"
-            if self.call.phase == "backward"
-            else "is stalled or makes no matching call. If it is only slow, raise the timeout"
-        )
-        what = f"timed out after {self.route.timeout:g} s in {self.call.phase}. {peer.capitalize()} {remedy}."
-        return CommError(self.route.describe(self.call, failure.peer, what))

@@ -74,6 +74,8 @@ class Greeting(NamedTuple):
     busy: bool  # whether the same call has other peers
     offers: list[Offer]
     wants: list[Want]
+    static: bool  # whether the scope is
+    moved: int  # messages so far between the two ranks, greeted or not
 
 
 def pack(greeting: Greeting, data: bytes = b"") -> tuple[bytearray, bytearray]:
@@ -106,12 +108,14 @@ def unpack(frame: bytearray, rest: bytearray) -> Greeting:
     """Raises ValueError unless every field is what it should be."""
     try:
         text = (frame[_HEAD.size :] + rest)[: _HEAD.unpack_from(frame)[2]]
-        (op, phase), busy, offers, wants = json.loads(text.decode())
+        (op, phase), busy, offers, wants, static, moved = json.loads(text.decode())
         greeting = Greeting(
             Call(str(op), str(phase)),
             bool(busy),
             [_offer(*offer) for offer in offers],
             [Want(tuple(answers), via, bool(grad_enabled)) for answers, via, grad_enabled in wants],
+            bool(static),
+            moved,
         )
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from error

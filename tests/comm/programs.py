@@ -97,14 +97,13 @@ def forward(seed, scope, state):
     return loss_of(seed, rank, state)
 
 
-def on_rank(seed, group=None, device="cpu"):
+def on_rank(seed, group=None, device="cpu", static=False, values=None):
     """The gradient by backward, the same by scope.grad, and the second-order one."""
-    with gl.cross_rank(group, timeout=60) as scope:
-        leaf = start(seed, scope.rank, device)
+    with gl.cross_rank(group, timeout=60, static=static) as scope:
+        leaf = start(seed if values is None else values, scope.rank, device)
         scope.join(forward(seed, scope, leaf)).backward()
-    zero = torch.zeros_like(leaf)
-    plain, leaf.grad = zero if leaf.grad is None else leaf.grad, None
-    with gl.cross_rank(group, timeout=60) as scope:
+        zero = torch.zeros_like(leaf)
+        plain, leaf.grad = zero if leaf.grad is None else leaf.grad, None
         (first,) = scope.grad(forward(seed, scope, leaf), leaf, create_graph=True, allow_unused=True)
         first = zero if first is None else first
         scope.join(first.square().sum() if first.requires_grad else None).backward()

@@ -1,11 +1,13 @@
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import gradlight as gl
+from gradlight.comm import wire
 from gradlight.comm.channel import channel_of
 from tests.comm import nccl_model, programs
 from tests.ranks import on_ranks
@@ -32,6 +34,25 @@ def test_random_programs_give_one_processs_gradients(size):
 def test_random_programs_cannot_deadlock_nccl(size):
     results, logs = zip(*on_ranks(size, _run_recorded, range(100, 140)), strict=True)
     programs.assert_match(range(100, 140), results)
+    assert min(map(len, logs)) > 100 and nccl_model.problem(logs) is None
+
+
+def _run_static(rank, seeds):
+    results = []
+    with nccl_model.recording() as log:
+        for seed in seeds:
+            group = dist.new_group()
+            programs.on_rank(seed, group, static=True, values=seed + 1)
+            programs.on_rank(seed + 1, group)  # ordinary scopes may come between
+            with mock.patch.object(wire, "pack", side_effect=AssertionError("a repeat must not greet")):
+                programs.on_rank(seed, group, static=True, values=seed + 2)
+                results.append(programs.on_rank(seed, group, static=True))
+    return results, log
+
+
+def test_static_scopes_repeat_random_programs_without_greetings_and_cannot_deadlock_nccl():
+    results, logs = zip(*on_ranks(4, _run_static, range(20)), strict=True)
+    programs.assert_match(range(20), results)
     assert min(map(len, logs)) > 100 and nccl_model.problem(logs) is None
 
 

@@ -149,6 +149,46 @@ def a_header_that_claims_more_than_rode_along(rank, scope, x):
         pass_on(rank, x)
 
 
+def static_step(rank, scope, x, static=True, backward=True):
+    with gl.cross_rank(scope.group, scope.timeout, static=static) as inner:
+        loss = inner.join(pass_on(rank, x.detach().requires_grad_()))
+    return loss.backward() if backward else loss
+
+
+@case(*["in forward: the ranks differ in their static scopes"] * 2)
+def static_on_one_rank(rank, scope, x):
+    static_step(rank, scope, x, static=rank == 0)
+
+
+@case(
+    r"this is send to rank 1 in forward of torch.float32\[2\], where the first static scope had .*float32\[3\]",
+    "recv from rank 0 timed out",
+    timeout=1,
+)
+def static_with_another_shape(rank, scope, x):
+    static_step(rank, scope, x)
+    static_step(rank, scope, x[:2])
+
+
+@case("send to rank 1 timed out .* in backward", "before this one left out recv from rank 0 in backward", timeout=1)
+def static_skips_backward(rank, scope, x):
+    for step in range(3):
+        static_step(rank, scope, x, backward=(rank, step) != (1, 1))
+
+
+@case(*["in backward: a newer static scope has opened"] * 2)
+def static_scopes_overlap(rank, scope, x):
+    losses = [static_step(rank, scope, x, backward=False) for _ in range(2)]
+    losses[0].backward()
+
+
+@case(*["in forward: the ranks differ in their static scopes"] * 2)
+def static_repeat_on_one_rank_that_does_not_block(rank, scope, x):
+    for _ in range(1 + rank):  # on NCCL no repeat blocks the host; here an empty one does not
+        static_step(rank, scope, x[:0])
+    pass_on(rank, x)
+
+
 def _misuse(rank):
     outcomes = {}
     for name, (function, _, timeout) in CASES.items():
@@ -156,7 +196,7 @@ def _misuse(rank):
         dist.barrier()
         try:
             with gl.cross_rank(group, timeout) as scope:
-                scope.group = group
+                scope.group, scope.timeout = group, timeout
                 function(rank, scope, x)
             outcomes[name] = None
         except RuntimeError as error:
@@ -255,7 +295,7 @@ JSON = st.recursive(
 
 @given(JSON, JSON, JSON, JSON)
 def test_any_header_is_either_valid_or_a_value_error(tree, dtype, shape, answers):
-    text = [["send", "forward"], False, [[tree, [[dtype, shape, "cpu", False]], answers, None]], []]
+    text = [["send", "forward"], False, [[tree, [[dtype, shape, "cpu", False]], answers, None]], [], False, 0]
     try:
         (offer,) = wire.unpack(*wire.pack(text)).offers
     except ValueError:
