@@ -65,7 +65,7 @@ class Loss(torch.autograd.Function):
 
 
 def compare(rank, x, rounds):
-    grad = torch.ones_like(x)
+    grad, group = torch.ones_like(x), dist.new_group()  # a group has one static recording
 
     def by_hand(move):
         x.grad = None
@@ -77,7 +77,7 @@ def compare(rank, x, rounds):
 
     def ours(static=False):
         x.grad = None
-        with gl.cross_rank(static=static) as scope:
+        with gl.cross_rank(group, static=static) as scope:
             scope.join(gl.send(x, 1) if rank == 0 else Loss.apply(gl.recv(0), grad)).backward()
 
     variants = {"raw, no autograd": bare, "raw in a Function": lambda: by_hand(raw)}
