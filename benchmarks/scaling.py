@@ -43,8 +43,9 @@ class Stack(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-5)
 
 
-def watched(layers, steps):
-    model, callbacks = Stack(layers), [gl.GradientMonitor(taps="layers.*", signals=["updates"]), gl.GradientGuard()]
+def fit(layers, steps, watched=True):
+    model = Stack(layers)
+    callbacks = [gl.GradientMonitor(taps="layers.*", signals=["updates"]), gl.GradientGuard()] if watched else []
     with tempfile.TemporaryDirectory() as folder:
         options = {"logger": TensorBoardLogger(folder), "log_every_n_steps": 1, "accelerator": "cpu", **QUIET}
         pl.Trainer(max_steps=steps, callbacks=callbacks, **options).fit(model, itertools.repeat(torch.ones(2, 4)))
@@ -61,8 +62,10 @@ def main():
         "Ten times the values",
         interleaved({"25M": lambda: gl.summarize(large[:2000]), "250M": lambda: gl.summarize(large)}),
     )
-    report("Ten times the layers, a watched step", {f"{n} layers": watched(n, 61)[0][1:] for n in (100, 1000)})
-    seconds, resident = watched(4, 20_001)
+    for title, watched in (("a plain step", False), ("a watched step", True)):
+        rounds = [{n: np.median(fit(n, 41, watched)[0][1:]) for n in (100, 1000)} for _ in range(7)]
+        report(f"Ten times the layers, {title}", {f"{n} layers": [each[n] for each in rounds] for n in (100, 1000)})
+    seconds, resident = fit(4, 20_001)
     report(
         "Ten times the steps, a watched step", {"near step 2,000": seconds[150:200], "near step 20,000": seconds[-50:]}
     )
