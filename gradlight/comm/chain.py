@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from gradlight.comm._compat import graph_is_retained, will_run
-from gradlight.comm.delivery import Delivery
 from gradlight.comm.errors import Call, CommError
 from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, Outgoing, differentiable
 from gradlight.comm.transfer import Route
@@ -51,7 +50,7 @@ class Link:
     spent: bool = False
 
     def refusal(self, reason: str) -> CommError:
-        return Delivery(self.route.channel, Call(self.op, "backward"), self.route.timeout).refusal(self.peer, reason)
+        return self.route.channel.refusal(Call(self.op, "backward"), self.peer, reason)
 
     def check_reached(self, ctx: Any) -> None:
         """Called by the node after this one, whose first input is this one's token."""

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradlight.comm.errors import CommError
+from gradlight.comm.errors import Call, CommError
 
 # gloo's tags keep these streams apart from each other, and from the user's own sends on the same group.
 GREETING, OVERFLOW, GO, DATA = range(0x677200, 0x677204)
@@ -70,6 +70,12 @@ class Channel:
     def name(self, rank: int) -> str:
         outer = self.global_ranks[rank]
         return f"rank {rank}" if outer == rank else f"rank {rank} (global rank {outer})"
+
+    def describe(self, call: Call, peer: int, what: str) -> str:
+        return f"{self.name(self.rank)}: {call.with_peer(self.name(peer))} {what}"
+
+    def refusal(self, call: Call, peer: int, reason: str) -> CommError:
+        return CommError(self.describe(call, peer, f"failed in {call.phase}: {reason}."))
 
     def device(self, sent_from: str) -> torch.device:
         """Where a tensor lands that was sent from a device of this type."""

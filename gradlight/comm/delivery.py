@@ -58,12 +58,8 @@ class Delivery:
         for each in posted:
             self.channel.wait(each, self.started + self.timeout)
 
-    def describe(self, peer: int, what: str) -> str:
-        name = self.channel.name
-        return f"{name(self.channel.rank)}: {self.call.with_peer(name(peer))} {what}"
-
     def refusal(self, peer: int, reason: str) -> CommError:
-        return CommError(self.describe(peer, f"failed in {self.call.phase}: {reason}."))
+        return self.channel.refusal(self.call, peer, reason)
 
     def _next_id(self, source: int, destination: int) -> MessageId:
         self.channel.serials[source, destination] += 1
@@ -80,4 +76,4 @@ class Delivery:
             else "is stalled or makes no matching call. If it is only slow, raise the timeout"
         )
         what = f"timed out after {self.timeout:g} s in {self.call.phase}. {peer.capitalize()} {remedy}."
-        return CommError(self.describe(failure.peer, what))
+        return CommError(self.channel.describe(self.call, failure.peer, what))

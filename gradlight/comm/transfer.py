@@ -105,7 +105,7 @@ class _Transfer(Delivery):
             return wire.pack(pair.mine, payload.small(self.channel, pair.sends))
         except ValueError as error:
             what = f"was refused in {self.call.phase}: {error}."
-            raise ValueError(self.describe(pair.peer, what)) from None
+            raise ValueError(self.channel.describe(self.call, pair.peer, what)) from None
 
     def greet(self, pair: _Pair, frame: bytearray, rest: bytearray) -> None:
         post = self.channel.post

@@ -101,7 +101,8 @@ def overflow(frame: bytearray) -> int:
 def carried(frame: bytearray) -> bytearray:
     """The data that rode along: all of the offers', or none."""
     _, _, length, size = _HEAD.unpack_from(frame)
-    return frame[_HEAD.size + length :][:size]
+    start = _HEAD.size + length
+    return frame[start : start + size]
 
 
 def unpack(frame: bytearray, rest: bytearray) -> Greeting:

@@ -67,9 +67,8 @@ class PipelineModule(pl.LightningModule):
             self._build()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (
-            name == "trainer"
-        ):  # Lightning walks the children just before it notes the Trainer, which must not build them
+        # Lightning walks the children just before it notes the Trainer, which must not build them.
+        if name == "trainer":
             note_trainer(self, value)
         super().__setattr__(name, value)
 
