@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import grad_norm
 import gradlight as gl
 from benchmarks.timing import DEVICE, interleaved, offline_wandb, peer, report
 from benchmarks.turns import QUIET, take_turns
-from gradlight.cli.jobs import CONF
+from gradlight.cli.program import CONF
 from gradlight.recipes.data import TextData
 from gradlight.recipes.language_model import LanguageModel
 

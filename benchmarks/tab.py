@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gradlight.board import encoding, tags
 from gradlight.board.tab.library import Library
+from gradlight.events import encoding, tags
 
 LAYERS, STEPS = 1000, 100_000
 

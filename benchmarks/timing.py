@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from gradlight.board.text import table
+from gradlight.events.text import table
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -7,8 +7,8 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.timing import interleaved, report
-from gradlight.board import encoding
-from gradlight.board.writer import EventWriter
+from gradlight.events import encoding
+from gradlight.events.writer import EventWriter
 
 STEPS = 10
 TAGS = tuple(f"grad_norm/blocks.{index}.attn.qkv.weight" for index in range(1000))

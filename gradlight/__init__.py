@@ -19,29 +19,29 @@ if TYPE_CHECKING:
     from gradlight.autograd.tap import Tap as Tap
     from gradlight.autograd.tap import tap as tap
     from gradlight.autograd.units import gradient_scale as gradient_scale
-    from gradlight.board.reader import read as read
     from gradlight.comm.errors import CommError as CommError
     from gradlight.comm.ops import exchange as exchange
     from gradlight.comm.ops import recv as recv
     from gradlight.comm.ops import ring_shift as ring_shift
     from gradlight.comm.ops import send as send
     from gradlight.comm.scope import cross_rank as cross_rank
+    from gradlight.events.reader import read as read
+    from gradlight.guard.replay.api import replay as replay
+    from gradlight.integrations.lightning.guard import GradientGuard as GradientGuard
+    from gradlight.integrations.lightning.monitor import GradientMonitor as GradientMonitor
+    from gradlight.integrations.lightning.pipeline.module import PipelineModule as PipelineModule
+    from gradlight.integrations.lightning.rules import GradientRules as GradientRules
+    from gradlight.integrations.lightning.strategy import GridStrategy as GridStrategy
     from gradlight.stats.summary import Summary as Summary
     from gradlight.stats.tally import summarize as summarize
-    from gradlight.training.gradient_rules import GradientRules as GradientRules
-    from gradlight.training.guard.callback import GradientGuard as GradientGuard
-    from gradlight.training.monitor import GradientMonitor as GradientMonitor
-    from gradlight.training.pipeline.module import PipelineModule as PipelineModule
-    from gradlight.training.replay.api import replay as replay
-    from gradlight.training.strategy import GridStrategy as GridStrategy
 
 _HOMES = {
     "CommError": "comm.errors",
-    "GradientGuard": "training.guard.callback",
-    "GradientMonitor": "training.monitor",
-    "GradientRules": "training.gradient_rules",
-    "GridStrategy": "training.strategy",
-    "PipelineModule": "training.pipeline.module",
+    "GradientGuard": "integrations.lightning.guard",
+    "GradientMonitor": "integrations.lightning.monitor",
+    "GradientRules": "integrations.lightning.rules",
+    "GridStrategy": "integrations.lightning.strategy",
+    "PipelineModule": "integrations.lightning.pipeline.module",
     "State": "autograd.state",
     "Summary": "stats.summary",
     "Tap": "autograd.tap",
@@ -51,10 +51,10 @@ _HOMES = {
     "exchange": "comm.ops",
     "gradient_scale": "autograd.units",
     "include_dir": "autograd.cpp",
-    "read": "board.reader",
+    "read": "events.reader",
     "record": "autograd.record",
     "recv": "comm.ops",
-    "replay": "training.replay.api",
+    "replay": "guard.replay.api",
     "rewrite": "autograd.rewrite",
     "ring_shift": "comm.ops",
     "send": "comm.ops",

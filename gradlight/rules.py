@@ -89,7 +89,7 @@ class Clip(_Rule):
             return grad
         samples = grad.unsqueeze(-1)  # leaves a dimension to reduce even when each sample is one number
         others = [dim for dim in range(samples.ndim) if dim != self.batch_dim % grad.ndim]
-        # Measured in units of the largest value, because squares of 1e20 overflow.
+        # HostSample in units of the largest value, because squares of 1e20 overflow.
         unit = samples.detach().abs().amax(others, keepdim=True).clamp(min=self.max_norm)
         norms = torch.linalg.vector_norm(samples / unit, dim=others, keepdim=True)
         limit = self.max_norm / unit

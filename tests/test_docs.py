@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import gradlight as gl
-from gradlight.cli.jobs import CONF
+from gradlight.cli.program import CONF
 from gradlight.recipes.data import TextData
 from gradlight.recipes.language_model import LanguageModel
 from tests.cli.program import ROOT

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import gradlight as gl
-from gradlight.board.findings import find
-from gradlight.board.gradients import Gradients
-from gradlight.board.reader import Run
+from gradlight.diagnosis import find
+from gradlight.events.gradients import Gradients
+from gradlight.events.reader import Run
 from gradlight.recipes.faulty import FragileLanguageModel
 from tests.cli.program import forked
 

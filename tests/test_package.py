@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import gradlight as gl
-from gradlight.cli.jobs import CONF
+from gradlight.cli.program import CONF
 from tests.cli.program import ROOT, TINY, started
 
 PACKAGE = ROOT / "gradlight"
@@ -74,7 +74,7 @@ def signature(name, function):
 def public_interface():
     from omegaconf import OmegaConf
 
-    from gradlight.cli.meeting import flattened
+    from gradlight.cli.rendezvous import flattened
     from gradlight.comm.scope import Scope
 
     names = {name: getattr(gl, name) for name in sorted(gl.__all__) if name not in ("rules", "CommError")}

@@ -11,7 +11,7 @@ from gradlight.autograd import owners
 from gradlight.autograd._compat import custom_function, output_shapes, saved_tensors
 from gradlight.autograd.names import parameter_names
 from gradlight.autograd.walk import execution_order, leaf_of
-from gradlight.board.text import printable, size, table
+from gradlight.events.text import printable, size, table
 
 
 @dataclass(frozen=True)

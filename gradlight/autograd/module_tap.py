@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradlight.autograd._compat import version, view_base
 from gradlight.autograd.module_hook import ModuleHook
-from gradlight.autograd.outputs import map_tensors, tensors_in
+from gradlight.autograd.pytree import map_tensors, tensors_in
 from gradlight.autograd.tap import CompiledTap
 
 

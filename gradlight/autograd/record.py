@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gradlight.autograd.names import no_match, patterns
 from gradlight.autograd.taps import Taps
-from gradlight.board.text import printable
+from gradlight.events.text import printable
 from gradlight.stats.summary import Summary
 from gradlight.stats.tally import Tally
 

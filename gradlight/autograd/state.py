@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradlight.autograd.outputs import map_tensors, tensors_in
+from gradlight.autograd.pytree import map_tensors, tensors_in
 
 log = logging.getLogger(__name__)
 

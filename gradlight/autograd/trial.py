@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradlight.autograd.outputs import map_tensors, map_where, tensors_in
+from gradlight.autograd.pytree import map_tensors, map_where, tensors_in
 from gradlight.autograd.state import sandbox
 
 Pure = Callable[[Sequence[Tensor]], list[Tensor]]

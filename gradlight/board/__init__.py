@@ -1,1 +1,1 @@
-"""Event files: their tags, writing and reading. Nothing here imports torch."""
+"""What TensorBoard shows: the Gradlight tab, and entries for its stock tabs. Nothing here imports torch."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
-from gradlight.board import encoding
+from gradlight.events import encoding
 
 MAX_DRAWN_NODES = 20_000  # the tab stalls a browser well before a large unrolled graph's size
 

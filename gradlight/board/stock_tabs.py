@@ -9,11 +9,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.hparams import api_pb2, plugin_data_pb2
 
-from gradlight.board import encoding, tags
-from gradlight.board.findings import find
-from gradlight.board.gradients import Gradients
-from gradlight.board.reader import Run
-from gradlight.board.text import printable
+from gradlight.diagnosis import find
+from gradlight.events import encoding, tags
+from gradlight.events.gradients import Gradients
+from gradlight.events.reader import Run
+from gradlight.events.text import printable
 
 _MOST_BYTES_TO_REREAD = 500 << 20
 _CHARTS = {

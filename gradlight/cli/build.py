@@ -14,10 +14,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from gradlight import rules as built_in
 from gradlight.cli.errors import UsageError
-from gradlight.cli.jobs import Job
+from gradlight.cli.job import Job
 from gradlight.comm.grid import check_grid
-from gradlight.training.gradient_rules import GradientRules
-from gradlight.training.strategy import GridStrategy, check_module
+from gradlight.integrations.lightning.rules import GradientRules
+from gradlight.integrations.lightning.strategy import GridStrategy, check_module
 
 
 def quiet_lightning() -> None:
@@ -80,12 +80,12 @@ def trainer(job: Job, callbacks: Iterable[pl.Callback], **options: Any) -> pl.Tr
         options.setdefault("strategy", grid)
     elif grid.stages > 1 or grid.microbatches > 1:
         raise UsageError("ranks.stages and ranks.microbatches need trainer.strategy=grid or auto.")
-    if job.place and config.trainer.devices in ("auto", -1):
+    if job.env and config.trainer.devices in ("auto", -1):
         options.setdefault("devices", job.per_node)
     # Named outright, because Lightning takes any process inside a SLURM job for one of srun's ranks.
     environment: environments.ClusterEnvironment = environments.LightningEnvironment()
-    if job.place:
-        environment = environments.SLURMEnvironment() if job.place.slurm else environments.TorchElasticEnvironment()
+    if job.env:
+        environment = environments.SLURMEnvironment() if job.env.slurm else environments.TorchElasticEnvironment()
     plugins = hydra.utils.instantiate(config.trainer.get("plugins"), _convert_="all") or []
     plugins = [*plugins, environment] if isinstance(plugins, list) else [plugins, environment]
     built: pl.Trainer = instantiate(config.trainer, "trainer", callbacks=list(callbacks), plugins=plugins, **options)

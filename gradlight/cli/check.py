@@ -2,7 +2,8 @@
 
 import tempfile
 
-from gradlight.cli.jobs import Job, Program
+from gradlight.cli.job import Job
+from gradlight.cli.program import Program
 
 
 def _prove(job: Job) -> int:

@@ -14,9 +14,9 @@ from gradlight.autograd.names import Pattern
 from gradlight.cli import build, report
 from gradlight.cli.errors import UsageError
 from gradlight.cli.folder import CONFIG, LAST
-from gradlight.cli.jobs import Job
+from gradlight.cli.job import Job
 from gradlight.cli.stopping import LastCheckpoint, Stopped
-from gradlight.training.guard.callback import GradientGuard
+from gradlight.integrations.lightning.guard import GradientGuard
 
 
 class BatchSeeds(pl.Callback):

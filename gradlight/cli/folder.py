@@ -12,7 +12,7 @@ from fsspec.core import url_to_fs
 from omegaconf import DictConfig, OmegaConf
 
 from gradlight.cli.errors import UsageError
-from gradlight.cli.meeting import first_difference, flattened
+from gradlight.cli.rendezvous import first_difference, flattened
 
 CONFIG = "config.yaml"
 LAST = "checkpoints/last.ckpt"

@@ -16,16 +16,16 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from gradlight.autograd.names import parameter_names
-from gradlight.autograd.outputs import map_tensors, tensors_in
+from gradlight.autograd.pytree import map_tensors, tensors_in
 from gradlight.cli import build
 from gradlight.cli.errors import UsageError
-from gradlight.cli.jobs import Job
+from gradlight.cli.job import Job
 from gradlight.cli.verdict import Step, compare
 from gradlight.comm.messages import Incoming, watchers
-from gradlight.training._compat import is_a, replaced
-from gradlight.training.layout import Layout, whole
-from gradlight.training.optimizers import parameters_of
-from gradlight.training.peers import Peers, collect
+from gradlight.engine.host_group import HostGroup, collect
+from gradlight.engine.layout import Layout, whole
+from gradlight.engine.optimizers import parameters_of
+from gradlight.integrations.lightning._compat import is_a, replaced
 
 # These depend on how the batch is split, by design, so both runs put them in eval mode.
 _SPLIT_DEPENDENT = ("_DropoutNd", "_BatchNorm")
@@ -117,7 +117,7 @@ def _alone(job: Job, state: dict[str, Any], batches: list[Any]) -> Step:
     dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     model, data = build.model_and_data(config)
     capture = Capture(state)
-    alone = dataclasses.replace(job, config=config, per_node=1, place=None)
+    alone = dataclasses.replace(job, config=config, per_node=1, env=None)
     trainer = build.trainer(alone, [*build.rules(config), capture], **_ONE_STEP)
     loader: DataLoader[Any] = DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)  # type: ignore[arg-type]
     with contextlib.ExitStack() as stack:
@@ -136,7 +136,7 @@ def prove(job: Job) -> int:
     capture = Capture()
     trainer = build.trainer(job, [*build.rules(job.config), capture], **_ONE_STEP)
     trainer.fit(model, datamodule=data)
-    ranks = collect(capture.step, Peers(trainer).group)
+    ranks = collect(capture.step, HostGroup(trainer).group)
     if job.rank > 0:
         return 0
     layout = capture.layout

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from gradlight.cli import launch
 from gradlight.cli.errors import UsageError, explain
 from gradlight.cli.folder import CONFIG, import_paths
-from gradlight.cli.world import Place
+from gradlight.cli.world import RankEnv
 
 
 def _run_folder(incident: Path, given: Path | None) -> Path:
@@ -24,24 +24,24 @@ def _run_folder(incident: Path, given: Path | None) -> Path:
     )
 
 
-def _replay(incident: Path, run: Path, place: Place | None) -> int:
+def _replay(incident: Path, run: Path, env: RankEnv | None) -> int:
     import torch
     import torch.distributed as dist
 
     from gradlight.cli import build
-    from gradlight.training.replay.api import replay
+    from gradlight.guard.replay.api import replay
 
-    if place:
+    if env:
         if torch.cuda.is_available():
-            torch.cuda.set_device(place.rank % torch.cuda.device_count())
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.device_count() >= place.size else "gloo")
+            torch.cuda.set_device(env.rank % torch.cuda.device_count())
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.device_count() >= env.size else "gloo")
     config: Any = OmegaConf.load(run / CONFIG)
     model, _ = build.model_and_data(config)
     model.setup("fit")
     report = replay(incident, model, rules=next(iter(build.rules(config)), None))
-    if not place or place.rank == 0:
+    if not env or env.rank == 0:
         print(report)
-    if place:
+    if env:
         dist.destroy_process_group()
     return 0
 
@@ -51,18 +51,18 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("incident", type=Path, help="an incident's folder")
     parser.add_argument("--run", type=Path, help="the run's folder, if the incident is not inside it")
     options = parser.parse_args(arguments)
-    from gradlight.training.guard.storage import Stored
+    from gradlight.guard.storage import Stored
 
-    facts, place = Stored(options.incident).summary, Place.detect()
+    facts, env = Stored(options.incident).summary, RankEnv.detect()
     run = _run_folder(options.incident, options.run)
     sys.path += [os.getcwd(), *import_paths(run)]
     if not facts["communicates"]:
         return _replay(options.incident, run, None)
-    if place is None:
+    if env is None:
         return launch.launch(["replay", *arguments], run, facts["layout"]["replicas"], nodes=1)
     launch.follow_parent()
     try:
-        return _replay(options.incident, run, place)
+        return _replay(options.incident, run, env)
     except Exception as error:
-        launch.report_failure(place.rank, explain(error))
+        launch.report_failure(env.rank, explain(error))
         return 1

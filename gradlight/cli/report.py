@@ -12,12 +12,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gradlight.board.findings import find
-from gradlight.board.findings.base import Finding
-from gradlight.board.gradients import Gradients, thinned
-from gradlight.board.reader import MISSING, Run
-from gradlight.board.text import printable
 from gradlight.cli.errors import UsageError
+from gradlight.diagnosis import find
+from gradlight.diagnosis.base import Finding
+from gradlight.events.gradients import Gradients, thinned
+from gradlight.events.reader import MISSING, Run
+from gradlight.events.text import printable
 
 TREND_WIDTH = 20
 SHORT_TABLE = 24  # rows, at the end of training

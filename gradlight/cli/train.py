@@ -1,6 +1,7 @@
 """`gradlight train`, which is also `python train.py`."""
 
-from gradlight.cli.jobs import Job, Program
+from gradlight.cli.job import Job
+from gradlight.cli.program import Program
 
 
 def _fit(job: Job) -> int:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlight.board.text import listed, table
-from gradlight.training.layout import Layout
+from gradlight.engine.layout import Layout
+from gradlight.events.text import listed, table
 
 TOLERANCE = 1e-6  # leaves room for a model that rounds to float32 somewhere inside
 FLOOR = 1e-4  # a gradient is measured against at least this share of the global norm, as its truth may be zero

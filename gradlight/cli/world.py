@@ -8,7 +8,7 @@ from gradlight.cli.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Place:
+class RankEnv:
     """This process as one rank of a job that torchrun, srun or our own launcher started."""
 
     rank: int
@@ -17,15 +17,15 @@ class Place:
     slurm: bool = False
 
     @staticmethod
-    def detect() -> "Place | None":
-        env = os.environ
-        if {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"} <= env.keys():
-            return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env["LOCAL_WORLD_SIZE"]))
+    def detect() -> "RankEnv | None":
+        variables = os.environ
+        if {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"} <= variables.keys():
+            return RankEnv(int(variables["RANK"]), int(variables["WORLD_SIZE"]), int(variables["LOCAL_WORLD_SIZE"]))
         # A batch script, or srun with one task, has SLURM's variables too, but nobody has started its ranks.
-        size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+        size = int(variables.get("SLURM_STEP_NUM_TASKS", 1))
         if size > 1:
-            nodes = int(env.get("SLURM_STEP_NUM_NODES") or env["SLURM_NNODES"])
-            return Place(int(env["SLURM_PROCID"]), size, size // nodes, slurm=True)
+            nodes = int(variables.get("SLURM_STEP_NUM_NODES") or variables["SLURM_NNODES"])
+            return RankEnv(int(variables["SLURM_PROCID"]), size, size // nodes, slurm=True)
         return None
 
 
@@ -43,7 +43,7 @@ def _asked(devices: Any) -> list[int] | int | None:
     raise UsageError(f"trainer.devices must be a positive number, a list of GPUs or auto, but is {devices!r}.")
 
 
-def ranks_per_node(trainer: Any, place: Place | None) -> int:
+def ranks_per_node(trainer: Any, env: RankEnv | None) -> int:
     """Checks the trainer's devices against this machine, and against the launcher if there is one."""
     asked, nodes, gpus = _asked(trainer.devices), trainer.num_nodes, 0
     if type(nodes) is not int or nodes < 1:
@@ -59,10 +59,10 @@ def ranks_per_node(trainer: Any, place: Place | None) -> int:
                 f"trainer.devices={trainer.devices} needs {needed} GPU{'s' * (needed > 1)}, and this machine has "
                 f"{gpus}. For ranks on the CPU, use trainer=ddp_sim."
             )
-    count = len(asked) if isinstance(asked, list) else asked or (place.per_node if place else gpus or 1)
-    if place and (count, count * nodes) != (place.per_node, place.size):
+    count = len(asked) if isinstance(asked, list) else asked or (env.per_node if env else gpus or 1)
+    if env and (count, count * nodes) != (env.per_node, env.size):
         raise UsageError(
-            f"the launcher started {place.size} ranks, and the config asks for {nodes} x {count}. Pass "
-            f"trainer.num_nodes={place.size // place.per_node} trainer.devices={place.per_node}."
+            f"the launcher started {env.size} ranks, and the config asks for {nodes} x {count}. Pass "
+            f"trainer.num_nodes={env.size // env.per_node} trainer.devices={env.per_node}."
         )
     return count

@@ -19,7 +19,7 @@ from gradlight.comm.transfer import Route
 from gradlight.comm.wire import MessageId, Spec
 
 
-class Debt(NamedTuple):
+class PendingGrad(NamedTuple):
     """A message whose gradient is still to travel, to or from `peer`."""
 
     peer: int
@@ -28,10 +28,10 @@ class Debt(NamedTuple):
     devices: list[torch.device]
 
     @staticmethod
-    def of(message: Outgoing | Incoming) -> "Debt":
+    def of(message: Outgoing | Incoming) -> "PendingGrad":
         places, via = differentiable(message), message.offer.via
         specs, devices = [message.offer.specs[i] for i in places], [message.tensors[i].device for i in places]
-        return Debt(message.peer if via is None else via, message.id, specs, devices)
+        return PendingGrad(message.peer if via is None else via, message.id, specs, devices)
 
 
 @dataclass
@@ -42,8 +42,8 @@ class Link:
     chain: "weakref.ref[Chain]"
     op: str
     peer: int  # the one to name in errors
-    to_receive: list[Debt] = field(default_factory=list)
-    to_send: list[Debt] = field(default_factory=list)
+    to_receive: list[PendingGrad] = field(default_factory=list)
+    to_send: list[PendingGrad] = field(default_factory=list)
     relay: tuple[int, int] | None = None
     previous: "Link | None" = None
     followed: bool = False
@@ -90,7 +90,7 @@ class Chain:
         if not sent and not received:
             return
         link = Link(self.route, weakref.ref(self), op, (*sent, *received)[0].peer)
-        link.to_receive, link.to_send = list(map(Debt.of, sent)), list(map(Debt.of, received))
+        link.to_receive, link.to_send = list(map(PendingGrad.of, sent)), list(map(PendingGrad.of, received))
         inputs, arrived = ([m.tensors[i] for m in side for i in differentiable(m)] for side in (sent, received))
         outputs = iter(self._append(link, inputs, arrived))
         for message in received:
@@ -158,13 +158,13 @@ class ExchangeFunction(torch.autograd.Function):
 def _answer(chain: Chain, call: Call, link: Link, grads: Sequence[Tensor | None]) -> list[Tensor]:
     remaining = iter(grads)
     sends = []
-    for debt in link.to_send:
-        given = zip(debt.specs, debt.devices, remaining, strict=False)
+    for pending in link.to_send:
+        given = zip(pending.specs, pending.devices, remaining, strict=False)
         filled = [spec.allocate(device).zero_() if g is None else g.to_dense() for spec, device, g in given]
-        sends.append(Outgoing.of(filled, debt.peer, answers=debt.id))
-    recvs = [Incoming.of(debt.peer, answers=debt.id) for debt in link.to_receive]
+        sends.append(Outgoing.of(filled, pending.peer, answers=pending.id))
+    recvs = [Incoming.of(pending.peer, answers=pending.id) for pending in link.to_receive]
     chain.exchange(call, sends, recvs)
-    devices = [device for debt in link.to_receive for device in debt.devices]
+    devices = [device for pending in link.to_receive for device in pending.devices]
     arrived = [grad for message in recvs for grad in message.tensors]
     return [grad.to(device) for grad, device in zip(arrived, devices, strict=True)]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradlight.comm.errors import Call, CommError
 
 # gloo's tags keep these streams apart from each other, and from the user's own sends on the same group.
-GREETING, OVERFLOW, GO, DATA = range(0x677200, 0x677204)
+HEADER, OVERFLOW, GO, DATA = range(0x677200, 0x677204)
 
 
 class Posted(NamedTuple):
@@ -30,7 +30,7 @@ class PeerFailure(Exception):
 
 
 class Channel:
-    """Posts and awaits raw messages. Peers are ranks within the group."""
+    """Posts and awaits raw messages. HostGroup are ranks within the group."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.rank, self.size = group.rank(), group.size()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradlight.comm import tree
-from gradlight.comm.wire import Greeting, MessageId, Offer, Spec, Want
+from gradlight.comm.wire import Header, MessageId, Offer, Spec, Want
 
 
 @dataclass(eq=False)
@@ -76,8 +76,8 @@ def watching(
         send_watchers.remove(sent)
 
 
-def disagreement(mine: Greeting, theirs: Greeting, me: str, peer: str) -> str | None:
-    """Why the two ranks cannot go on, if so. Both reach the same verdict, as both hold both greetings."""
+def disagreement(mine: Header, theirs: Header, me: str, peer: str) -> str | None:
+    """Why the two ranks cannot go on, if so. Both reach the same verdict, as both hold both headers."""
     pairs = [(offer, want, me, peer) for offer, want in zip(mine.offers, theirs.wants, strict=False)]
     pairs += [(offer, want, peer, me) for offer, want in zip(theirs.offers, mine.wants, strict=False)]
     if mine.call.phase != theirs.call.phase:

@@ -1,4 +1,4 @@
-"""Tensors as bytes on their way: inside the greeting, over gloo, or straight from device to device."""
+"""Tensors as bytes on their way: inside the header, over gloo, or straight from device to device."""
 
 import ctypes
 import io
@@ -22,7 +22,7 @@ def _plain(channel: Channel, tensor: Tensor, spec: Spec) -> Tensor:
 
 
 def small(channel: Channel, sends: Sequence[Outgoing]) -> bytes:
-    """The messages' data, if it is little enough to ride along with the greeting, which saves a round trip."""
+    """The messages' data, if it is little enough to ride along with the header, which saves a round trip."""
     pairs = [pair for message in sends for pair in zip(message.tensors, message.offer.specs, strict=True)]
     direct = any(spec.device_type == channel.direct_type for _, spec in pairs)
     if direct or sum(tensor.nbytes for tensor, _ in pairs) > FRAME_BYTES:

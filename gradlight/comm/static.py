@@ -1,4 +1,4 @@
-"""Static scopes. A group's first is greeted and recorded, and later ones repeat it with no greetings.
+"""Static scopes. A group's first one swaps headers and is recorded, and later ones repeat it with no headers.
 
 Each rank holds its own calls to its own recording. The recordings agreed, so the repeats agree too.
 """
@@ -17,7 +17,7 @@ from gradlight.comm.wire import MessageId, Offer, Want
 
 
 class _Request(NamedTuple):
-    """All that one rank knows of a call before it greets its peers."""
+    """All that one rank knows of a call before it swaps headers."""
 
     call: Call
     offers: list[tuple[int, Offer]]

@@ -3,7 +3,7 @@
 Data is posted only when every rank that it involves is committed to posting the matching data and nothing
 else first. A mistake therefore shows as a clean error on the host, and never as a stuck NCCL queue.
 
-1. Greet every peer. The two greetings fix which messages the pair moves, and whether they agree.
+1. Swap headers with every peer. The two headers fix which messages the pair moves, and whether they agree.
 2. A pair moves its messages at once if either rank has no other peer, or has more messages for a later call
    of the other. What remains, as in a ring, moves last as one batch.
 3. Before a batch, a rank with several peers tells each of them that it has stopped waiting for the others.
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradlight.comm import payload, wire
-from gradlight.comm.channel import GO, GREETING, OVERFLOW, Channel, Posted
+from gradlight.comm.channel import GO, HEADER, OVERFLOW, Channel, Posted
 from gradlight.comm.delivery import Delivery
 from gradlight.comm.errors import Call
 from gradlight.comm.messages import Batch, Incoming, Outgoing, disagreement
@@ -48,11 +48,11 @@ class _Pair:
     peer: int
     sends: list[Outgoing] = field(default_factory=list)
     recvs: list[Incoming] = field(default_factory=list)
-    mine: wire.Greeting = field(init=False)
-    theirs: wire.Greeting = field(init=False)
+    mine: wire.Header = field(init=False)
+    theirs: wire.Header = field(init=False)
     frame: bytearray = field(init=False)  # theirs
-    delivered: bool = False  # whether our data rode along with our greeting
-    greetings: list[Posted] = field(init=False)
+    delivered: bool = False  # whether our data rode along with our header
+    headers: list[Posted] = field(init=False)
     overflow: list[Posted] = field(init=False)
 
     @property
@@ -75,12 +75,12 @@ class _Transfer(Delivery):
     def run(self) -> list[Batch]:
         if self.pairs:
             self.check_open(next(iter(self.pairs)))
-        greetings = [self.prepare(pair) for pair in self.pairs.values()]  # may raise, before anything is sent
-        return self.attempt(lambda: self.converse(greetings))
+        headers = [self.prepare(pair) for pair in self.pairs.values()]  # may raise, before anything is sent
+        return self.attempt(lambda: self.negotiate(headers))
 
-    def converse(self, greetings: list[tuple[bytearray, bytearray]]) -> list[Batch]:
-        for pair, greeting in zip(self.pairs.values(), greetings, strict=True):
-            self.greet(pair, *greeting)
+    def negotiate(self, headers: list[tuple[bytearray, bytearray]]) -> list[Batch]:
+        for pair, header in zip(self.pairs.values(), headers, strict=True):
+            self.swap_headers(pair, *header)
         batches, last = [], []
         for pair in self.pairs.values():
             self.listen(pair)
@@ -88,7 +88,7 @@ class _Transfer(Delivery):
                 batches.append(self.commit([pair]))
                 if not (pair.sends or pair.recvs):
                     break
-                self.greet(pair, *self.prepare(pair))
+                self.swap_headers(pair, *self.prepare(pair))
                 self.listen(pair)
             else:
                 last.append(pair)
@@ -98,7 +98,7 @@ class _Transfer(Delivery):
         offers, wants = [m.offer for m in pair.sends], [m.want for m in pair.recvs]
         rank, serials = self.channel.rank, self.channel.serials
         moved = serials[rank, pair.peer] + serials[pair.peer, rank]
-        pair.mine = wire.Greeting(self.call, len(self.pairs) > 1, offers, wants, self.route.static, moved)
+        pair.mine = wire.Header(self.call, len(self.pairs) > 1, offers, wants, self.route.static, moved)
         try:
             for problem in filter(None, map(self.route.too_big, offers)):
                 raise ValueError(problem)
@@ -107,14 +107,14 @@ class _Transfer(Delivery):
             what = f"was refused in {self.call.phase}: {error}."
             raise ValueError(self.channel.describe(self.call, pair.peer, what)) from None
 
-    def greet(self, pair: _Pair, frame: bytearray, rest: bytearray) -> None:
+    def swap_headers(self, pair: _Pair, frame: bytearray, rest: bytearray) -> None:
         post = self.channel.post
         pair.frame, pair.delivered = bytearray(wire.FRAME_BYTES), bool(wire.carried(frame))
-        pair.greetings = [post(False, pair.frame, pair.peer, GREETING), post(True, frame, pair.peer, GREETING)]
+        pair.headers = [post(False, pair.frame, pair.peer, HEADER), post(True, frame, pair.peer, HEADER)]
         pair.overflow = [post(True, rest, pair.peer, OVERFLOW)] if rest else []
 
     def listen(self, pair: _Pair) -> None:
-        self.wait(pair.greetings)
+        self.wait(pair.headers)
         try:
             rest = bytearray(wire.overflow(pair.frame))
             if rest:
@@ -124,7 +124,7 @@ class _Transfer(Delivery):
             raise self.refusal(pair.peer, f"the peer's header is malformed: {error}") from None
         name = self.channel.name
         if reason := disagreement(pair.mine, pair.theirs, name(self.channel.rank), name(pair.peer)):
-            self.wait(pair.overflow)  # the peer needs all of the greeting to reach the same verdict
+            self.wait(pair.overflow)  # the peer needs all of the header to reach the same verdict
             raise self.refusal(pair.peer, reason)
         for reason in filter(None, map(self.route.too_big, pair.theirs.offers)):
             raise self.refusal(pair.peer, reason)

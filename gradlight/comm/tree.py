@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlight.autograd.outputs import class_name, imported_class
+from gradlight.autograd.pytree import class_name, imported_class
 
 MAX_DEPTH = 32
 

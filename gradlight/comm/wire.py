@@ -1,4 +1,4 @@
-"""The greeting that two ranks swap before any data moves: what each has to send, and expects to receive.
+"""The header that two ranks swap before any data moves: what each has to send, and expects to receive.
 
 It is JSON in a frame of fixed size, so that a rank can always receive it whatever its peer is doing. Text
 that does not fit follows in a second message, whose length the frame gives. Data that fits rides along.
@@ -17,7 +17,7 @@ from gradlight.comm import tree
 from gradlight.comm.errors import Call
 
 FRAME_BYTES = 4096
-MAX_GREETING_BYTES = 1 << 20
+MAX_HEADER_BYTES = 1 << 20
 MAX_DIMS = 64
 _HEAD = struct.Struct("<4sIII")  # magic, version, length of the text, length of the data that rides along
 _MAGIC, _VERSION = b"grdl", 1
@@ -69,20 +69,20 @@ class Want(NamedTuple):
     grad_enabled: bool
 
 
-class Greeting(NamedTuple):
+class Header(NamedTuple):
     call: Call
     busy: bool  # whether the same call has other peers
     offers: list[Offer]
     wants: list[Want]
     static: bool  # whether the scope is
-    moved: int  # messages so far between the two ranks, greeted or not
+    moved: int  # messages so far between the two ranks, with or without a header
 
 
-def pack(greeting: Greeting, data: bytes = b"") -> tuple[bytearray, bytearray]:
+def pack(header: Header, data: bytes = b"") -> tuple[bytearray, bytearray]:
     """The frame, and the text that does not fit in it. The offers' `data` is left out if it does not fit."""
-    text = _encode(greeting).encode()
-    if len(text) > MAX_GREETING_BYTES:
-        raise ValueError(f"its description takes {len(text)} bytes, and the limit is {MAX_GREETING_BYTES}")
+    text = _encode(header).encode()
+    if len(text) > MAX_HEADER_BYTES:
+        raise ValueError(f"its description takes {len(text)} bytes, and the limit is {MAX_HEADER_BYTES}")
     data = data if len(text) + len(data) <= _ROOM else b""
     frame = _HEAD.pack(_MAGIC, _VERSION, len(text), len(data)) + text[:_ROOM] + data
     return bytearray(frame.ljust(FRAME_BYTES)), bytearray(text[_ROOM:])
@@ -93,8 +93,8 @@ def overflow(frame: bytearray) -> int:
     magic, version, length, _ = _HEAD.unpack_from(frame)
     if (magic, version) != (_MAGIC, _VERSION):
         raise ValueError("it is not from this version of gradlight")
-    if length > MAX_GREETING_BYTES:
-        raise ValueError(f"it claims {length} bytes, and the limit is {MAX_GREETING_BYTES}")
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(f"it claims {length} bytes, and the limit is {MAX_HEADER_BYTES}")
     return max(int(length) - _ROOM, 0)
 
 
@@ -105,12 +105,12 @@ def carried(frame: bytearray) -> bytearray:
     return frame[start : start + size]
 
 
-def unpack(frame: bytearray, rest: bytearray) -> Greeting:
+def unpack(frame: bytearray, rest: bytearray) -> Header:
     """Raises ValueError unless every field is what it should be."""
     try:
         text = (frame[_HEAD.size :] + rest)[: _HEAD.unpack_from(frame)[2]]
         (op, phase), busy, offers, wants, static, moved = json.loads(text.decode())
-        greeting = Greeting(
+        header = Header(
             Call(str(op), str(phase)),
             bool(busy),
             [_offer(*offer) for offer in offers],
@@ -120,9 +120,9 @@ def unpack(frame: bytearray, rest: bytearray) -> Greeting:
         )
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from error
-    if (size := len(carried(frame))) and size != sum(offer.nbytes for offer in greeting.offers):
+    if (size := len(carried(frame))) and size != sum(offer.nbytes for offer in header.offers):
         raise ValueError("its data and its tensors differ in size")
-    return greeting
+    return header
 
 
 def _offer(shape: Any, specs: list[Any], answers: list[int], via: int | None) -> Offer:

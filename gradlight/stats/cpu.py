@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradlight.stats import memory
+from gradlight.stats.columns import BINS, COLUMNS, Partial
 from gradlight.stats.cpu_loops import SCANNERS
-from gradlight.stats.layout import BINS, COLUMNS, Partial
 
 PIECE = 1 << 22  # values; the cut does not depend on the number of threads, so neither do the results
 

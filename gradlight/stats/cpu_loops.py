@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from gradlight.stats.layout import ABS_MAX, ABS_MEAN, BIN_SHIFT, BINS, COUNT, FLOAT32_MAX, MEAN, NONFINITE, STD, ZEROS
+from gradlight.stats.columns import ABS_MAX, ABS_MEAN, BIN_SHIFT, BINS, COUNT, FLOAT32_MAX, MEAN, NONFINITE, STD, ZEROS
 
 BLOCK = 2048
 _REORDER = {"reassoc", "contract", "nsz"}  # all of fastmath would assume NaN and Inf away

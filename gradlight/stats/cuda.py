@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gradlight.stats import memory
+from gradlight.stats.columns import BINS, COLUMNS, Partial
 from gradlight.stats.cuda_program import BLOCK, WARPS, scan
-from gradlight.stats.layout import BINS, COLUMNS, Partial
 
 SMALLEST_PIECE = 1 << 15
 PROGRAMS = 4096  # enough to fill any GPU, and few enough rows for the host to merge

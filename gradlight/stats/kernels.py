@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradlight.stats import portable
-from gradlight.stats.layout import Partial
+from gradlight.stats.columns import Partial
 from gradlight.stats.summary import Table
 
 log = logging.getLogger(__name__)

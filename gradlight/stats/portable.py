@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradlight.stats.layout import BIN_SHIFT, BINS, COLUMNS, FLOAT32_MAX, Partial
+from gradlight.stats.columns import BIN_SHIFT, BINS, COLUMNS, FLOAT32_MAX, Partial
 from gradlight.stats.memory import chunks, in_memory_order
 
 CHUNK = 1 << 17

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlight.stats.layout import ABS_MAX, ABS_MEAN, COLUMNS, COUNT, EDGES, MEAN, NONFINITE, STD, ZEROS, ascending
+from gradlight.stats.columns import ABS_MAX, ABS_MEAN, COLUMNS, COUNT, EDGES, MEAN, NONFINITE, STD, ZEROS, ascending
 
 Key = TypeVar("Key", bound=Hashable)
 Floats = NDArray[np.float64]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gradlight.stats import portable
+from gradlight.stats.columns import COLUMNS, COUNT, ZEROS, Partial
 from gradlight.stats.kernels import fast_kernel
-from gradlight.stats.layout import COLUMNS, COUNT, ZEROS, Partial
 from gradlight.stats.summary import Key, Summary, Table
 from gradlight.stats.transfer import HostCopy
 

@@ -13,11 +13,11 @@ from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 import gradlight as gl
-from gradlight.board import encoding, tags
 from gradlight.board.tab.library import Library
-from gradlight.board.writer import EventWriter
-from tests.board import planted
+from gradlight.events import encoding, tags
+from gradlight.events.writer import EventWriter
 from tests.cli.program import started
+from tests.diagnosis import planted
 from tests.needs import need
 from tests.ranks import free_port
 from tests.training.harness import trainer

@@ -6,7 +6,7 @@ import torch
 
 import gradlight as gl
 
-SHAPES = [(), (0,), (3,), (2, 4), (3, 1, 2), (20, 15)]  # the last is too large to ride along with a greeting
+SHAPES = [(), (0,), (3,), (2, 4), (3, 1, 2), (20, 15)]  # the last is too large to ride along with a header
 
 
 def program(seed, size):

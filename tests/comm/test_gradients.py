@@ -44,13 +44,13 @@ def _run_static(rank, seeds):
             group = dist.new_group()
             programs.on_rank(seed, group, static=True, values=seed + 1)
             programs.on_rank(seed + 1, group)  # ordinary scopes may come between
-            with mock.patch.object(wire, "pack", side_effect=AssertionError("a repeat must not greet")):
+            with mock.patch.object(wire, "pack", side_effect=AssertionError("a repeat must not send a header")):
                 programs.on_rank(seed, group, static=True, values=seed + 2)
                 results.append(programs.on_rank(seed, group, static=True))
     return results, log
 
 
-def test_static_scopes_repeat_random_programs_without_greetings_and_cannot_deadlock_nccl():
+def test_static_scopes_repeat_random_programs_without_headers_and_cannot_deadlock_nccl():
     results, logs = zip(*on_ranks(4, _run_static, range(20)), strict=True)
     programs.assert_match(range(20), results)
     assert min(map(len, logs)) > 100 and nccl_model.problem(logs) is None

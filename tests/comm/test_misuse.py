@@ -133,19 +133,19 @@ def past_the_receivers_limit(rank, scope, x):
 
 @case("send to rank 1 timed out", "recv from rank 0 failed in forward: the message has 4398046511104 bytes", timeout=1)
 def a_header_that_claims_terabytes(rank, scope, x):
-    with mock.patch.object(wire, "_encode", lambda greeting: json.dumps(greeting).replace("[3000]", f"[{1 << 40}]")):
+    with mock.patch.object(wire, "_encode", lambda header: json.dumps(header).replace("[3000]", f"[{1 << 40}]")):
         pass_on(rank, x.repeat(1000))
 
 
 @case("send to rank 1 timed out", "recv from rank 0 failed in forward: the peer's header is malformed", timeout=1)
 def a_malformed_header(rank, scope, x):
-    with mock.patch.object(wire, "_encode", lambda greeting: json.dumps(greeting).replace("[3000]", "[-3]")):
+    with mock.patch.object(wire, "_encode", lambda header: json.dumps(header).replace("[3000]", "[-3]")):
         pass_on(rank, x.repeat(1000))
 
 
 @case(None, "recv from rank 0 failed in forward: the peer's header is malformed: its data and its tensors differ")
 def a_header_that_claims_more_than_rode_along(rank, scope, x):
-    with mock.patch.object(wire, "_encode", lambda greeting: json.dumps(greeting).replace("[3]", "[9]")):
+    with mock.patch.object(wire, "_encode", lambda header: json.dumps(header).replace("[3]", "[9]")):
         pass_on(rank, x)
 
 

@@ -12,12 +12,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.distributed.fsdp import fully_shard
 
 import gradlight as gl
-from gradlight.autograd.outputs import map_tensors
-from gradlight.board.spikes import SpikeDetector
+from gradlight.autograd.pytree import map_tensors
+from gradlight.diagnosis.spikes import SpikeDetector
+from gradlight.engine.layout import local
+from gradlight.guard import patrol
+from gradlight.guard.verdict import judge
 from gradlight.stats.tally import Tally
-from gradlight.training.guard import patrol
-from gradlight.training.guard.verdict import judge
-from gradlight.training.layout import local
 from tests.ranks import on_ranks
 from tests.training.faults import BAD_STEP, Faulty, batches
 from tests.training.harness import Net, Setup, loader, trainer, trainer_for, weights

@@ -25,8 +25,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.data import DataLoader
 
 import gradlight as gl
+from gradlight.engine.layout import Layout
 from gradlight.stats.transfer import HostCopy
-from gradlight.training.layout import Layout
 from tests.ranks import on_ranks
 from tests.reference import assert_summarizes, statistics, values_of
 from tests.training.harness import Net, Setup, loader, trainer, trainer_for

@@ -5,10 +5,10 @@ import torch
 
 import gradlight as gl
 from gradlight.autograd.names import patterns, select_modules
-from gradlight.autograd.outputs import map_tensors
-from gradlight.board.findings import find
-from gradlight.board.gradients import Gradients
-from gradlight.board.reader import Run
+from gradlight.autograd.pytree import map_tensors
+from gradlight.diagnosis import find
+from gradlight.events.gradients import Gradients
+from gradlight.events.reader import Run
 from tests.reference import assert_summarizes
 from tests.training.harness import trainer
 from tests.training.real_models import MODELS

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import gradlight as gl
-from gradlight.training.guard.packing import pack, unpack
+from gradlight.guard.packing import pack, unpack
 from tests.ranks import on_ranks
 from tests.training.faults import BAD_STEP, Faulty, batches
 from tests.training.harness import trainer
@@ -71,8 +71,8 @@ def test_a_planted_fault_is_survived_and_named(survived, fault):
 
 
 def test_replay_repeats_every_stages_dropout(survived):
-    from gradlight.training.guard.storage import Stored
-    from gradlight.training.replay.rerun import Rerun
+    from gradlight.guard.replay.rerun import Rerun
+    from gradlight.guard.storage import Stored
 
     layout, incidents = survived
     stored = Stored(incidents["large backward"][0].path)

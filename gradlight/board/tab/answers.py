@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradlight.board import tags
-from gradlight.board.findings import find
-from gradlight.board.gradients import VIEWS, Gradients, tag
-from gradlight.board.reader import MISSING, Run, Steps
+from gradlight.diagnosis import find
+from gradlight.events import tags
+from gradlight.events.gradients import VIEWS, Gradients, tag
+from gradlight.events.reader import MISSING, Run, Steps
 
 MOST_COLUMNS = 2000
 Query = dict[str, str]

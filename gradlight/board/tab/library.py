@@ -5,9 +5,9 @@ import posixpath
 import re
 from typing import Any
 
-from gradlight.board import tags
-from gradlight.board.reader import Run, run_folders
 from gradlight.board.tab.answers import Answers
+from gradlight.events import tags
+from gradlight.events.reader import Run, run_folders
 
 READ_SECONDS = 1.0  # for one request, so that a huge run fills in while the page stays usable
 OPEN_RUNS = 3

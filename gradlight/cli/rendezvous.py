@@ -1,0 +1,90 @@
+"""Before training, the ranks take rank 0's folder and clock, and make sure that their configs are the same."""
+
+import json
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+from gradlight.cli.errors import UsageError
+from gradlight.cli.world import RankEnv
+
+ARRIVAL = timedelta(minutes=30)
+
+
+def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(config, dict) or not config:
+        return {prefix[:-1]: config}
+    return {key: value for name, part in config.items() for key, value in flattened(part, f"{prefix}{name}.").items()}
+
+
+def first_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> tuple[str, str, str] | None:
+    """(key, our value, theirs) of two flattened configs."""
+    for key in ours | theirs:
+        mine, other = (repr(config[key]) if key in config else "unset" for config in (ours, theirs))
+        if mine != other:
+            return key, mine, other
+    return None
+
+
+class Rendezvous:
+    """Uses the store that the process group will use, so it must stay alive until that exists."""
+
+    def __init__(self, env: RankEnv) -> None:
+        import torch.distributed as dist
+
+        if env.slurm:
+            from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+            slurm = SLURMEnvironment()
+            os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
+        store, _, _ = next(dist.rendezvous("env://", env.rank, env.size, timeout=ARRIVAL))
+        self._store: Any = dist.PrefixStore(f"gradlight/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._env, self._agreed = env, False
+
+    def start(self, folder: str | None = None) -> tuple[str, float]:
+        """Rank 0's folder and the time at which it began. Rank 0 gives its folder; the others wait for it."""
+        if self._env.rank == 0:
+            self._store.set("start", json.dumps([folder, time.time()]))
+        folder, clock = json.loads(self._store.get("start"))
+        if folder is None:
+            raise UsageError("rank 0 could not start; see its output.")
+        return folder, clock
+
+    def agree(self, config: dict[str, Any]) -> None:
+        self._agreed = True
+        rank, size = self._env.rank, self._env.size
+        self._store.set(f"config/{rank}", json.dumps(flattened(config), default=repr))
+        if rank == 0:
+            self._store.set("verdict", self._verdict())
+        if verdict := self._store.get("verdict").decode():
+            self._store.set(f"heard/{rank}", "")
+            if rank == 0:  # it may be hosting the store
+                self._store.wait([f"heard/{other}" for other in range(size)], timedelta(seconds=30))
+            raise UsageError(verdict)
+
+    def _verdict(self) -> str:
+        ours, *others = (json.loads(self._store.get(f"config/{rank}")) for rank in range(self._env.size))
+        for rank, theirs in enumerate(others, 1):
+            if theirs is None:
+                return f"rank {rank} could not start; see its output."
+            if difference := first_difference(ours, theirs):
+                key, mine, other = difference
+                return (
+                    f"the ranks' configs differ: {key} is {mine} on rank 0 and {other} on rank {rank}. Start every "
+                    "node with the same overrides and the same files."
+                )
+        return ""
+
+    def leave(self) -> None:
+        """Frees the others, if this rank fails before they have agreed."""
+        if self._agreed:
+            return
+        rank = self._env.rank
+        try:
+            self._store.multi_set([f"config/{rank}", f"heard/{rank}"], ["null", ""])
+            if rank == 0:
+                self._store.compare_set("start", "", "[null, 0]")
+                self._store.set("verdict", "rank 0 could not start; see its output.")
+        except RuntimeError:  # the store has gone with another rank, which tells them as well
+            pass

@@ -1,0 +1,100 @@
+"""How a strategy spreads one model's gradients over the ranks, so that each value is counted once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import lightning.pytorch as pl
+from torch import Tensor
+
+from gradlight.integrations.lightning._compat import is_a
+
+_HIDDEN = {
+    "DeepSpeedStrategy": "keeps gradients in buffers of its own",
+    "FSDPStrategy": "flattens gradients, and leaves no way to tell whose they are",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks are numbered by stage, then by replica, then by tensor-parallel shard."""
+
+    rank: int = 0
+    stages: int = 1
+    replicas: int = 1
+    shards: int = 1
+    sharded: bool = False  # whether parameters may be DTensors
+    borrowed: frozenset[Tensor] = field(default_factory=frozenset)  # tied to a parameter of an earlier stage
+
+    @staticmethod
+    def of(trainer: pl.Trainer, user: str) -> "Layout":
+        strategy: Any = trainer.strategy
+        reason = next((why for kind, why in _HIDDEN.items() if is_a(strategy, kind)), None)
+        if reason is None:
+            if is_a(strategy, "ModelParallelStrategy"):
+                replicas, shards = strategy.device_mesh.shape
+                return Layout(trainer.global_rank, replicas=replicas, shards=shards, sharded=True)
+            if is_a(strategy, "GridStrategy"):
+                return Layout(trainer.global_rank, strategy.stages, strategy.replicas, borrowed=strategy._borrowed())
+            if is_a(strategy, "DDPStrategy", "SingleDeviceStrategy"):
+                return Layout(trainer.global_rank, replicas=trainer.world_size)
+        raise ValueError(
+            f"{user} does not support {type(strategy).__name__}, which "
+            f"{reason or 'may keep gradients where they cannot be read'}. Use one device, DDP, "
+            "gl.GridStrategy, or ModelParallelStrategy (FSDP2)."
+        )
+
+    def replica_of(self, rank: int) -> int:
+        return rank // self.shards % self.replicas
+
+    def stage_of(self, rank: int) -> int:
+        return rank // (self.shards * self.replicas)
+
+    def rank_of(self, stage: int, replica: int) -> int:
+        return (stage * self.replicas + replica) * self.shards
+
+    @property
+    def replica(self) -> int:
+        return self.replica_of(self.rank)
+
+    def own_parts(self, values: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """Of (parameter, its gradient or weight), the parts that this rank is the one to count."""
+        first = self.replica == 0 and self.rank % self.shards == 0
+        if not self.sharded:
+            return [pair for pair in values if pair[0] not in self.borrowed] if first else []
+        parts = []
+        for parameter, value in values:
+            if _first_copy(value := reduced(value)) if is_distributed(value) else first:
+                parts.append((parameter, local(value)))
+        return parts
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def reduced(tensor: Any) -> Any:
+    """A DTensor with any pending sum over ranks carried out. That is a collective."""
+    if not is_distributed(tensor) or not any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    return tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+
+
+def whole(tensor: Any) -> Tensor:
+    """A DTensor's full value, which is a collective, or else the tensor itself."""
+    return tensor.full_tensor() if is_distributed(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def local(tensor: Any) -> Tensor:
+    """The plain tensor that holds this rank's values."""
+    part = tensor.to_local() if is_distributed(tensor) else tensor
+    result: Tensor = part.wait() if hasattr(part, "wait") else part
+    return result
+
+
+def _first_copy(tensor: Any) -> bool:
+    mesh = tensor.device_mesh
+    along = zip(tensor.placements, mesh.get_coordinate(), strict=True)
+    return 0 in mesh.mesh and not any(placement.is_replicate() and at for placement, at in along)

@@ -1,0 +1,1 @@
+"""Event files: their tags, encoding, writing and reading. Nothing here imports torch."""

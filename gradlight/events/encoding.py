@@ -1,0 +1,134 @@
+"""The bytes of an event file: TensorBoard's records, and the summaries inside them.
+
+Protobuf messages merge when their bytes are joined, so an event is built by joining encoded summaries.
+"""
+
+import functools
+import json
+import struct
+import time
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import google_crc32c
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from tensorboard.compat.proto import summary_pb2, types_pb2
+from tensorboard.compat.proto.event_pb2 import Event
+
+from gradlight.events import tags
+
+_SUMMARY_FIELD = b"\x2a"  # Event.summary: field 5, length-delimited
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def record(event: bytes) -> bytes:
+    length = struct.pack("<Q", len(event))
+    return b"".join([length, _checksum(length), event, _checksum(event)])
+
+
+def records(file: IO[bytes]) -> Iterator[tuple[bytes | None, int]]:
+    """Each record's event, or None if it is damaged, and its size. Stops at a record that is cut off."""
+    while len(head := file.read(12)) == 12 and _checksum(head[:8]) == head[8:]:
+        (length,) = struct.unpack("<Q", head[:8])
+        event, checksum = file.read(length), file.read(4)
+        if len(checksum) < 4:
+            return
+        yield (event if _checksum(event) == checksum else None), length + 16
+
+
+def event(step: int = 0, summary: bytes = b"", **fields: Any) -> bytes:
+    head: bytes = Event(wall_time=time.time(), step=step, **fields).SerializeToString()
+    if not summary:
+        return head
+    size, varint = len(summary), bytearray()
+    while size >= 0x80:
+        varint.append(size & 0x7F | 0x80)
+        size >>= 7
+    return b"".join([head, _SUMMARY_FIELD, varint, bytes([size]), summary])
+
+
+def split_event(data: bytes) -> tuple[int, memoryview] | None:
+    """The step and encoded summary of an event that holds a time, a step, a summary and nothing else."""
+
+    def varint(at: int) -> tuple[int, int]:
+        value = shift = 0
+        while data[at] & 0x80:
+            value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
+        return value | data[at] << shift, at + 1
+
+    if data[:1] != b"\x09":
+        return None
+    step, at = varint(10) if data[9:10] == b"\x10" else (0, 9)
+    if data[at : at + 1] != _SUMMARY_FIELD or step >= 1 << 63:
+        return None
+    size, at = varint(at + 1)
+    return (step, memoryview(data)[at:]) if at + size == len(data) else None
+
+
+def _value(tag: str, **fields: Any) -> bytes:
+    summary = summary_pb2.Summary()
+    summary.value.add(tag=tag.encode(errors="backslashreplace").decode(), **fields)
+    return bytes(summary.SerializeToString())
+
+
+class Scalars:
+    """Encodes and decodes one fixed list of scalars. Only their four bytes each differ from step to step."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.tags = names
+        parts = [_value(tag, simple_value=0.0) for tag in names]
+        self._template = np.frombuffer(b"".join(parts), np.uint8)
+        ends = np.cumsum([len(part) for part in parts], dtype=np.int64)
+        self._places = (ends[:, None] + np.arange(-4, 0)).ravel()
+        self.size = len(self._template)
+
+    def encode(self, values: ArrayLike) -> bytes:
+        data = self._template.copy()
+        with np.errstate(over="ignore"):
+            data[self._places] = np.asarray(values).astype("<f4").view(np.uint8)
+        return data.tobytes()
+
+    def decode(self, summary: memoryview) -> NDArray[np.float32] | None:
+        """The values, if the summary begins with these scalars."""
+        if len(summary) < self.size:
+            return None
+        data = np.frombuffer(summary, np.uint8, self.size).copy()
+        values = data[self._places].view("<f4")
+        data[self._places] = 0
+        return values if np.array_equal(data, self._template) else None
+
+
+scalars = functools.lru_cache(maxsize=16)(Scalars)
+
+
+def histogram(tag: str, edges: NDArray[np.float64], counts: NDArray[np.int64]) -> bytes:
+    middles = (edges[:-1] + edges[1:]) / 2
+    fields = {
+        "min": edges[0],
+        "max": edges[-1],
+        "num": counts.sum(),
+        "sum": counts @ middles,
+        "sum_squares": counts @ middles**2,
+        "bucket_limit": edges[1:].tolist(),
+        "bucket": counts.tolist(),
+    }
+    return _value(tag, histo=fields)
+
+
+def text(tag: str, content: str | bytes, plugin: str, plugin_content: bytes = b"") -> bytes:
+    metadata = {
+        "plugin_data": {"plugin_name": plugin, "content": plugin_content},
+        "data_class": summary_pb2.DATA_CLASS_TENSOR,
+    }
+    data = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+    return _value(tag, metadata=metadata, tensor={"dtype": types_pb2.DT_STRING, "string_val": [data]})
+
+
+def note(tag: str, content: Mapping[str, Any]) -> bytes:
+    """JSON for gradlight's own readers, with the format's version."""
+    return text(tag, json.dumps({"version": tags.FORMAT_VERSION, **content}), tags.PLUGIN)

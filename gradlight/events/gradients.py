@@ -1,0 +1,136 @@
+"""A run's gradient statistics as tables of steps by layers, in the model's order."""
+
+import functools
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradlight.events import tags
+from gradlight.events.reader import MISSING, Curve, Run, Steps
+
+VIEWS = ("params", "blocks", "taps", "replicas")
+_FAMILIES = {"params": "grad", "taps": "tap", "replicas": "rank"}
+_EMPTY: Curve = np.zeros(0, np.int64), np.zeros(0)
+
+
+class Grid(NamedTuple):
+    names: list[str]
+    steps: Steps
+    values: NDArray[np.float32]  # (steps, names), with MISSING where a layer had no gradient
+
+
+def _merged_order(lists: list[list[str]]) -> list[str]:
+    """Each list is in the model's order, but a later one may add names, such as layers that were unfrozen."""
+    order: list[str] = []
+    for names in lists:
+        known, anchor = set(order), None
+        added: dict[str | None, list[str]] = {}
+        for name in names:
+            if name in known:
+                anchor = name
+            else:
+                added.setdefault(anchor, []).append(name)
+        order = added.get(None, []) + [each for name in order for each in (name, *added.get(name, ()))]
+    return order
+
+
+class Gradients:
+    """A view of what a `Run` holds now. Make a new one after it has grown."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self._tags = run, run.tags()
+        manifests = [content for _, content in run.notes(tags.MANIFEST)]
+        # A run that was resumed on another layout is drawn with its latest stages.
+        self.stages: dict[str, int] = manifests[-1]["stages"] if manifests else {}
+        self.loss_scaling = any(manifest["loss_scaling"] for manifest in manifests)
+        self.counts = {name: count for manifest in manifests for name, count in manifest["counts"].items()}
+        self.params, self.taps = (_merged_order([m[kind] for m in manifests]) for kind in ("params", "taps"))
+        self._groups = {name for manifest in manifests for name in manifest["groups"]}
+        self.blocks: dict[str, list[str]] = {}
+        for name in self.params:
+            self.blocks.setdefault(self.block_of(name), []).append(name)
+        self.replicas = sorted((tag.partition("/")[2] for tag in self._tags if tag.startswith("rank_norm/")), key=int)
+        self.incidents: list[dict[str, Any]] = list(
+            {(c["step"], c["kind"]): c for _, c in run.notes(tags.INCIDENT)}.values()
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.params or self.taps or self.incidents or tags.GRAD_NORM in self._tags)
+
+    def module_of(self, name: str) -> str:
+        return name if name in self._groups else name.rpartition(".")[0] or name
+
+    def block_of(self, name: str) -> str:
+        """Up to the first number in a parameter's name, as in `blocks.3`, or else its module."""
+        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", name)
+        return numbered.group() if numbered else self.module_of(name)
+
+    def curve(self, tag: str) -> Curve:
+        return self.run.curves(tag).get(tag, _EMPTY)
+
+    @functools.cached_property
+    def steps(self) -> Steps:
+        """Every sampled step."""
+        taps = [f"tap_norm/{name}" for name in self.taps[:8]]
+        return self.run.matrix([tags.GRAD_NORM, *taps])[0]
+
+    def names(self, view: str) -> list[str]:
+        return list(getattr(self, view))
+
+    def statistics(self, view: str) -> list[str]:
+        if view == "replicas":
+            return ["norm"]
+        extras = {"params": ["update_ratio", "weight_norm"], "taps": ["underflow_frac"]}.get(view, [])
+        present = [s for s in extras if any(tag(view, s, name) in self._tags for name in self.names(view))]
+        return [*tags.STATISTICS, *present]
+
+    def grid(self, view: str, statistic: str, steps: Steps | None = None, names: list[str] | None = None) -> Grid:
+        steps, names = self.steps if steps is None else steps, self.names(view) if names is None else names
+        if view == "blocks":
+            return Grid(names, steps, self._of_blocks(statistic, steps, names))
+        return Grid(names, *self.run.matrix([tag(view, statistic, name) for name in names], steps))
+
+    def _of_blocks(self, statistic: str, steps: Steps, blocks: list[str]) -> NDArray[np.float32]:
+        """The statistic of each block's parameters laid end to end."""
+        members = [name for block in blocks for name in self.blocks[block]]
+        starts = np.cumsum([0, *(len(self.blocks[block]) for block in blocks)])[:-1]
+        sizes = np.array([self.counts.get(name, 0) for name in members], np.float64)
+        result = np.full((len(steps), len(blocks)), MISSING, np.float32)
+        raw = {s: self.grid("params", s, steps, members).values for s in {statistic, *["mean"] * (statistic == "std")}}
+        for at in range(0, len(steps) * bool(blocks), 2048):  # bounds the float64 temporaries
+            present = raw[statistic][at : at + 2048] != MISSING
+            parts = {s: np.where(present, values[at : at + 2048], 0).astype(np.float64) for s, values in raw.items()}
+            with np.errstate(all="ignore"):
+                merged = _merge(statistic, parts, present * sizes, starts)
+                result[at : at + 2048] = np.where(np.logical_or.reduceat(present, starts, 1), merged, MISSING)
+        return result
+
+
+def _merge(statistic: str, parts: dict[str, Any], sizes: Any, starts: Any) -> Any:
+    def total(values: Any) -> Any:
+        return np.add.reduceat(values, starts, 1)
+
+    def mean(values: Any) -> Any:
+        return total(values * sizes) / np.maximum(total(sizes), 1)
+
+    own = parts[statistic]
+    if statistic == "norm":
+        return np.sqrt(total(own**2))
+    if statistic == "std":
+        return np.sqrt(np.abs(mean(own**2 + parts["mean"] ** 2) - mean(parts["mean"]) ** 2))
+    if statistic == "abs_max":
+        return np.maximum.reduceat(own, starts, 1)
+    return total(own) if statistic == "nonfinite" else mean(own)
+
+
+def tag(view: str, statistic: str, name: str) -> str:
+    if statistic in ("update_ratio", "weight_norm"):
+        return f"{statistic}/{name}"
+    return f"{_FAMILIES[view]}_{statistic}/{name}"
+
+
+def thinned(steps: Steps, most: int) -> Steps:
+    """At most that many, evenly spread, with the first and the last."""
+    return steps if len(steps) <= most else steps[np.linspace(0, len(steps) - 1, most).astype(np.int64)]

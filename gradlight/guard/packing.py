@@ -1,0 +1,82 @@
+"""Batches and random states as plain data, which `torch.load(weights_only=True)` accepts."""
+
+import dataclasses
+import random
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradlight.autograd.pytree import class_name, imported_class
+
+_KIND = "gradlight.kind"
+
+
+def pack(value: Any) -> Any:
+    """Raises TypeError for what cannot be stored."""
+    if isinstance(value, Tensor):
+        return value.detach().as_subclass(Tensor).to("cpu", copy=True)  # a view would bring its whole storage
+    if isinstance(value, np.ndarray):
+        return {_KIND: "array", "parts": torch.from_numpy(value.copy())}
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) in (type(None), bool, int, float, complex, str, bytes):
+        return value
+    parts: Any
+    if isinstance(value, Mapping):
+        parts = {pack(key): pack(part) for key, part in value.items()}
+    elif isinstance(value, tuple | list):
+        parts = (tuple if isinstance(value, tuple) else list)(map(pack, value))
+    elif dataclasses.is_dataclass(type(value)):
+        parts = {field.name: pack(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    else:
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return parts if type(value) is type(parts) else {_KIND: class_name(value), "parts": parts}
+
+
+def unpack(value: Any) -> Any:
+    """A container gets its class back if the program has already imported it. Nothing is imported or called."""
+    if isinstance(value, tuple | list):
+        return type(value)(map(unpack, value))
+    if not isinstance(value, dict):
+        return value
+    if _KIND not in value:
+        return {key: unpack(part) for key, part in value.items()}
+    parts = unpack(value["parts"])
+    if value[_KIND] == "array":
+        return parts.numpy()
+    kind: Any = imported_class(value[_KIND])
+    if kind is None:
+        return parts
+    if dataclasses.is_dataclass(kind):
+        made: Any = object.__new__(cast(type, kind))
+        for field, part in parts.items():
+            object.__setattr__(made, field, part)
+        return made
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, parts)
+    return _Attributes(parts) if issubclass(kind, Mapping) else parts
+
+
+class _Attributes(dict[Any, Any]):
+    """Stands in for a mapping of another class, such as a tokenizer's, whose items may be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
+    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)

@@ -1,0 +1,98 @@
+"""Where an operation ran: rank, micro-batch, phase, module and source line."""
+
+import bisect
+import dataclasses
+import linecache
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+import lightning
+import torch
+from torch.autograd.graph import Node
+
+from gradlight.autograd._compat import custom_function, next_sequence_number, running_node, sequence_number
+from gradlight.events.text import printable
+
+_PACKAGE = Path(__file__).parents[2]
+_RECIPES = f"{_PACKAGE / 'recipes'}{os.sep}"
+_LIBRARIES = tuple(
+    f"{folder}{os.sep}" for folder in (_PACKAGE, *(Path(m.__file__ or "").parent for m in (torch, lightning)))
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    rank: int = 0
+    batch: int = 0  # among the accumulated batches
+    microbatch: int = 0  # within that batch
+    phase: str = "forward"  # or backward, batch or weights
+    module: str = ""
+    op: str = ""
+    file: str = ""
+    line: int = 0
+
+    def describe(self) -> str:
+        rows = {
+            "rank": self.rank,
+            "micro-batch": f"{self.microbatch} of accumulated batch {self.batch}",
+            "phase": self.phase,
+            "module": self.module,
+            "op": self.op,
+            "source": self.file and f"{self.file}:{self.line}",
+            "": linecache.getline(self.file, self.line).strip(),
+        }
+        return "\n".join(f"  {key:12} {printable(str(value))}" for key, value in rows.items() if value != "")
+
+
+def _is_users(file: str) -> bool:
+    return file.startswith(_RECIPES) or not (file.startswith(_LIBRARIES) or file.endswith("contextlib.py"))
+
+
+def _user_line() -> tuple[str, int]:
+    """The innermost frame that is the user's, within the step being replayed."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_run_one":
+        if _is_users(frame.f_code.co_filename):
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return "", 0
+
+
+class Locator:
+    """Follows one step. A backward node is placed at its forward operation or, if custom, at its own `return`."""
+
+    def __init__(self) -> None:
+        self.current = Site()
+        self._numbers: list[int] = []
+        self._sites: list[Site] = []
+
+    def move(self, **changes: int | str) -> None:
+        self.current = dataclasses.replace(self.current, **changes)  # type: ignore[arg-type]
+
+    def note_operation(self) -> None:
+        """Autograd makes a node just before its operation runs, so the first operation after it is its own."""
+        number = next_sequence_number() - 1
+        if running_node() is None and (not self._numbers or number > self._numbers[-1]):
+            file, line = _user_line()
+            self._numbers.append(number)
+            self._sites.append(dataclasses.replace(self.current, file=file, line=line))
+
+    def of_node(self, node: Node) -> Site:
+        at = min(bisect.bisect_left(self._numbers, sequence_number(node)), len(self._sites) - 1)
+        made = self._sites[at] if self._sites else self.current
+        code = getattr(getattr(custom_function(node), "backward", None), "__code__", None)
+        if code is not None and _is_users(code.co_filename):
+            made = dataclasses.replace(
+                made, file=code.co_filename, line=max(line or 0 for _, _, line in code.co_lines())
+            )
+        return dataclasses.replace(made, phase="backward", op=node.name())
+
+    def here(self, op: str) -> Site:
+        node, (file, line) = running_node(), _user_line()
+        if node is None:
+            return dataclasses.replace(self.current, op=op, file=file, line=line)
+        site = dataclasses.replace(self.of_node(node), op=f"{op} in {node.name()}")
+        return dataclasses.replace(site, file=file, line=line) if custom_function(node) and file else site

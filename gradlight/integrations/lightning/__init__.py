@@ -1,0 +1,1 @@
+"""The callbacks, the strategy and the pipeline for a Lightning Trainer."""

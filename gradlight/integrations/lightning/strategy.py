@@ -1,0 +1,242 @@
+"""`GridStrategy`: pipeline stages by DDP replicas."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from gradlight.comm.grid import Grid, check_grid
+from gradlight.comm.schedule import SCHEDULES
+from gradlight.comm.scope import Scope
+from gradlight.engine.units import scaler_of, true_units
+from gradlight.integrations.lightning._compat import accumulating, forks, is_a, replaced, share_overflow, use_ddp_group
+from gradlight.integrations.lightning.pipeline.checkpoints import OptimizerShare, check_same_groups, whole_model_state
+from gradlight.integrations.lightning.pipeline.layers import Layers
+from gradlight.integrations.lightning.pipeline.module import PipelineModule
+from gradlight.integrations.lightning.pipeline.partition import check_partition
+from gradlight.integrations.lightning.pipeline.runner import Runner
+from gradlight.integrations.lightning.scoped_ddp import ScopedDDP
+
+
+class GridStrategy(ScopedDDP):
+    """A `DDPStrategy` that can split a `PipelineModule`, and under which any module can send and receive.
+
+    It opens a scope over the stage's replicas for each step, and joins the loss to it.
+
+    Args:
+        stages: how many ranks share one copy of the model. Replicas = ranks / stages.
+        microbatches: how many parts each batch is cut into.
+        schedule: `1f1b`, or `gpipe`, which keeps every micro-batch's activations at once.
+        balance: how many layers each stage takes. By default the stages' parameter counts are evened out.
+        timeout: how long a rank waits for another, in seconds or as a timedelta.
+        **kwargs: for `DDPStrategy`.
+    """
+
+    def __init__(
+        self,
+        stages: int = 1,
+        microbatches: int = 1,
+        schedule: str = "1f1b",
+        *,
+        balance: Sequence[int] | None = None,
+        timeout: float | timedelta = 300,
+        **kwargs: Any,
+    ) -> None:
+        for option, value in (("stages", stages), ("microbatches", microbatches)):
+            if type(value) is not int or value < 1:
+                raise ValueError(f"{option} must be a positive integer, but got {value!r}.")
+        if schedule not in SCHEDULES:
+            raise ValueError(f"schedule must be one of {', '.join(SCHEDULES)}, but got {schedule!r}.")
+        self.stages, self.microbatches, self.schedule = stages, microbatches, schedule
+        self._balance = None if balance is None else list(balance)
+        if self._pipelined and kwargs.get("static_graph"):
+            raise ValueError("static_graph=True does not work with stages or micro-batches. Leave it out.")
+        super().__init__(timeout, **kwargs)
+        self._runner: Runner | None = None
+        self._split: Layers | None = None  # set when this rank holds only some of the layers
+        self._shares: list[OptimizerShare] = []
+        self._patches = contextlib.ExitStack()
+
+    @property
+    def _pipelined(self) -> bool:
+        return self.stages > 1 or self.microbatches > 1
+
+    @property
+    def replicas(self) -> int:
+        return self.world_size // self.stages
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.replicas, "rank": self.global_rank % self.replicas}
+
+    # Refusals come before any process starts: when the Trainer is made, and when it asks for the launcher.
+
+    def set_world_ranks(self) -> None:
+        super().set_world_ranks()
+        check_grid(self.stages, self.world_size)
+
+    @property
+    def launcher(self) -> Any:
+        if self.lightning_module is not None:
+            check_module(self, self.lightning_module)
+        return super().launcher
+
+    # Setting up
+
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        self._grid = self._grid or Grid(self.stages, self._seconds)
+        if self.stages > 1:
+            use_ddp_group(self, self._grid.ddp_group)
+
+    def _adopt(self, module: PipelineModule) -> None:
+        """Called by the module's `configure_model`."""
+        assert self._grid is not None
+        layers = module._build(self._grid.stage, self.stages, self._balance)
+        self._split = layers if self.stages > 1 else None
+        loose = [name for name, p in module.named_parameters() if p.requires_grad and not layers.layer_of(name)]
+        if self._split and loose:
+            raise ValueError(f"parameter {loose[0]!r} is in none of the layers, so no stage owns it. Move it into one.")
+        if self._pipelined:
+            module._runner = self._runner = Runner(
+                module,
+                module._own_layers,
+                lambda: layers.shared(module),
+                self._grid,
+                self.schedule,
+                self.microbatches,
+                self._open_scope,
+            )
+
+    def _borrowed(self) -> frozenset[Tensor]:
+        return self._runner.borrowed if self._runner else frozenset()
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        module, grid = self.lightning_module, self._grid
+        assert module is not None and grid is not None and self.accelerator is not None
+        if self._pipelined and self._runner is None:
+            raise ValueError(f"{type(module).__name__}.configure_model must call super().configure_model().")
+        if self._runner is None or self.stages == 1:
+            super().setup(trainer)
+            return
+        if trainer.state.fn == TrainerFn.FITTING:
+            super().setup(trainer)
+        else:  # DDPStrategy would copy rank 0's weights over every other stage's
+            self.accelerator.setup(trainer)
+            self.precision_plugin.convert_module(module)
+            self.model_to_device()
+            self.setup_precision_plugin()
+            for tensor in (*module.parameters(), *module.buffers()):
+                dist.broadcast(tensor.detach(), group=grid.ddp_group, group_src=0)
+        self._runner.copy_tied_weights()
+        self._patches.enter_context(replaced(self.precision_plugin, "clip_grad_by_norm", self._runner.clip_by_norm))
+        for part in module.modules():  # by default these would wait for the other stages
+            if is_a(part, "SyncBatchNorm", "Metric") and part.process_group is None:
+                self._patches.enter_context(replaced(part, "process_group", grid.ddp_group))
+        if scaler := scaler_of(trainer):
+            self._patches.enter_context(share_overflow(scaler, self.root_device, grid.pipeline_group))
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        module = self.lightning_module
+        if self._split is None or not isinstance(module, PipelineModule):
+            super().setup_optimizers(trainer)
+            return
+        # configure_optimizers sees the whole model, so its groups and their order are one process's.
+        with self._split.whole(module, module.layers()):
+            super().setup_optimizers(trainer)
+            assert self._grid is not None
+            check_same_groups(self._grid, module, self.optimizers)
+        if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
+            raise ValueError("LBFGS needs all parameters on one rank, so it cannot train a model in stages.")
+        self._shares = [OptimizerShare(optimizer) for optimizer in self.optimizers]
+
+    def teardown(self) -> None:
+        self._patches.close()
+        module = self.lightning_module
+        if self._split and module is not None and forks(self) and not module.trainer.interrupted:
+            # Lightning is about to hand rank 0's state_dict to the process that called fit, and this one ends.
+            whole = self.lightning_module_state_dict()
+            vars(module)["state_dict"] = lambda: whole
+        super().teardown()
+
+    # A training step
+
+    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        module = self.lightning_module
+        assert module is not None
+        if self._runner and module.trainer.fit_loop.epoch_loop.batch_idx % module.trainer.accumulate_grad_batches == 0:
+            self.optimizers[0].zero_grad()  # Lightning's own comes after most micro-batches' backward
+        with true_units(module.trainer, self.replicas):
+            return super().training_step(*args, **kwargs)
+
+    def _joined(self, scope: Scope, output: STEP_OUTPUT) -> STEP_OUTPUT:
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if self._runner and loss is not self._runner.result:
+            raise ValueError(
+                "with stages or micro-batches, training_step must return the loss of super().training_step() "
+                "unchanged, because most of its backward has already run. Put other terms in loss()."
+            )
+        return super()._joined(scope, output)
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        if self._runner is None:
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        assert self.lightning_module is not None
+        self._runner.before_backward()
+        loss = super().backward(closure_loss, optimizer, *args, **kwargs)
+        if not accumulating(self.lightning_module.trainer):
+            self._runner.sum_tied_gradients()
+        return loss
+
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        """Over the stage's replicas, so that `sync_dist=True` works in code that only one stage runs."""
+        return super().reduce(tensor, group or (self._grid and self._grid.ddp_group), reduce_op)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = self.reduce(torch.tensor(int(decision), device=self.root_device), dist.group.WORLD, "sum")
+        return bool(votes == self.world_size if all else votes)
+
+    # Checkpoints
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        own = super().lightning_module_state_dict()
+        return whole_model_state(self._grid, own) if self._split and self._grid else own
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._shares and self._grid:
+            return self._shares[self.optimizers.index(optimizer)].gathered(self._grid)
+        return super().optimizer_state(optimizer)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if split := self._split:
+            saved = checkpoint["state_dict"]
+            own: Any = OrderedDict((k, v) for k, v in saved.items() if split.layer_of(k) in (None, *split.held))
+            own._metadata = getattr(saved, "_metadata", None)
+            checkpoint = {"state_dict": own}
+        super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._shares:
+            saved = zip(self._shares, checkpoint["optimizer_states"], strict=True)
+            checkpoint = {"optimizer_states": [share.own_part(state) for share, state in saved]}
+        super().load_optimizer_state_dict(checkpoint)
+
+
+def check_module(strategy: GridStrategy, module: pl.LightningModule) -> None:
+    if not strategy._pipelined:
+        return
+    name = type(module).__name__
+    if not isinstance(module, PipelineModule):
+        raise ValueError(f"stages and micro-batches need a gl.PipelineModule, and {name} is not one.")
+    if not module.automatic_optimization:
+        raise ValueError(f"stages and micro-batches need automatic optimization, which {name} turns off.")
+    check_partition(len(module.layers()), strategy.stages, strategy._balance)

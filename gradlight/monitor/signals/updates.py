@@ -1,0 +1,75 @@
+"""`weight_norm/PARAM`, and `update_ratio/PARAM`: the norm of the real change of the weights over it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradlight.engine.layout import local
+from gradlight.engine.optimizers import parameters_of
+from gradlight.monitor.labels import HIDDEN
+from gradlight.monitor.sample import HostSample, Sample
+from gradlight.monitor.signals.base import Signal, norms
+from gradlight.stats.memory import in_memory_order
+
+BUDGET = 1 << 21  # weights copied before an update, over all parameters
+LEAST = 1 << 10  # of each parameter, however many there are
+
+
+class Updates(Signal):
+    """Small parameters are copied whole. Past the budget, the large ones are sampled at an even stride."""
+
+    def begin(self, sample: Sample) -> None:
+        self._before: list[tuple[Tensor, int, Tensor]] = []
+
+    @torch.no_grad()
+    def step(self, sample: Sample, parameters: list[Tensor]) -> None:
+        labels, hookable = self.context.labels, self.context.hookable
+        shown = [p for p in hookable(parameters) if labels[p] != HIDDEN]
+        weights = self.context.layout.own_parts((p, p) for p in shown)
+        sample.tallies["weight"].add((labels[p], weight) for p, weight in weights)
+        everything = [p for optimizer in self.context.trainer.optimizers for p in parameters_of(optimizer)]
+        limit = _limit([local(p).numel() for p in hookable(everything)])
+        for parameter, weight in weights:
+            if weight.layout is torch.strided and weight.numel():
+                stride = _stride(weight.numel(), limit)
+                self._before.append((parameter, stride, _every(weight, stride).clone()))
+
+    @torch.no_grad()
+    def end(self, sample: Sample) -> None:
+        changes = []
+        for parameter, stride, before in self._before:
+            weight = local(parameter)
+            change = before.to(torch.promote_types(before.dtype, torch.float32)).sub_(_every(weight, stride))
+            if stride > 1:
+                change *= math.sqrt(weight.numel() / change.numel())
+            changes.append((self.context.labels[parameter], change))
+        sample.tallies["update"].add(changes)
+        self._before = []
+
+    def scalars(self, whole: HostSample) -> dict[str, float]:
+        weights, changes = norms(whole.shown("weight")), norms(whole.shown("update"))
+        ratios = {f"update_ratio/{name}": change / weights[name] for name, change in changes.items() if weights[name]}
+        return {f"weight_norm/{name}": norm for name, norm in weights.items()} | ratios
+
+
+def _limit(sizes: list[int]) -> int:
+    """The most values to copy of one tensor, such that the copies of all fit the budget."""
+    left = BUDGET
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := left // (len(sizes) - done)):
+            return max(share, LEAST)
+        left -= size
+    return BUDGET
+
+
+def _stride(size: int, limit: int) -> int:
+    """A stride with no factor in common with the size visits all rows and columns alike."""
+    stride = -(-size // limit)
+    while math.gcd(stride, size) > 1:
+        stride += 1
+    return stride
+
+
+def _every(weight: Tensor, stride: int) -> Tensor:
+    return weight if stride == 1 else in_memory_order(weight).reshape(-1)[::stride]

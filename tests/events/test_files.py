@@ -1,0 +1,155 @@
+import threading
+import time
+
+import fsspec
+import numpy as np
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
+
+import gradlight as gl
+from gradlight.events import encoding, tags, writer
+from gradlight.events.reader import Run
+from gradlight.events.writer import EventWriter
+
+NAMES = tuple(f"grad_norm/layer {index} é/<b>" for index in range(20))
+
+
+def write(folder, steps, offset=0.0, names=NAMES):
+    events = EventWriter(str(folder))
+    for step in steps:
+        events.write(encoding.event(step, encoding.scalars(names).encode(np.arange(len(names)) + step + offset)))
+    events.close()
+
+
+def test_tensorboard_and_read_see_the_same_points(tmp_path):
+    write(tmp_path, [0, 1, 300, 70_000])
+    theirs, ours = EventAccumulator(str(tmp_path)).Reload(), gl.read(tmp_path)
+    assert tuple(ours) == NAMES
+    for place, tag in enumerate(NAMES):
+        expected = [(step, step + place) for step in (0, 1, 300, 70_000)]
+        assert [(point.step, point.value) for point in theirs.Scalars(tag)] == expected
+        assert list(zip(*ours[tag], strict=True)) == expected
+
+
+def test_other_writers_scalars_and_histograms_are_read(tmp_path):
+    with SummaryWriter(tmp_path) as other:
+        other.add_scalar("old", 1.5, 3)
+        other.add_scalar("new", 2.5, 4, new_style=True)
+        other.add_histogram("spread", np.arange(10.0), 5)
+        other.add_text("words", "hello")
+    assert {tag: (s.tolist(), v.tolist()) for tag, (s, v) in gl.read(tmp_path).items()} == {
+        "old": ([3], [1.5]),
+        "new": ([4], [2.5]),
+    }
+    steps, buckets = gl.read(tmp_path, histograms=True)["spread"]
+    assert steps.tolist() == [5] and buckets[0, :, 2].sum() == 10
+
+
+def test_a_resumed_run_replaces_the_steps_it_repeats(tmp_path):
+    write(tmp_path, range(6))
+    write(tmp_path, [3, 4], offset=100, names=NAMES[:18])
+    curves = gl.read(tmp_path)
+    assert [column.tolist() for column in curves[NAMES[0]]] == [[0, 1, 2, 3, 4], [0, 1, 2, 103, 104]]
+
+
+def test_a_file_cut_anywhere_or_damaged_gives_its_whole_records(tmp_path):
+    write(tmp_path, range(3))
+    (file,) = tmp_path.iterdir()
+    whole = file.read_bytes()
+    for cut in (1, 5, 300):
+        file.write_bytes(whole[:-cut])
+        assert gl.read(tmp_path)[NAMES[0]][0].tolist() == [0, 1]
+    run = Run(tmp_path)
+    file.write_bytes(whole)
+    assert run.refresh() and not run.refresh()
+    assert run.curves()[NAMES[0]][0].tolist() == [0, 1, 2]
+    middle = len(whole) // 2
+    file.write_bytes(whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :])
+    assert gl.read(tmp_path)[NAMES[0]][0].tolist() == [0, 2]
+
+
+def test_finding_the_run(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no event files"):
+        gl.read(tmp_path)
+    write(tmp_path / "logs[1]/version_0", [1])
+    assert gl.read(tmp_path)[NAMES[0]][0].tolist() == [1]
+    write(tmp_path / "logs[1]/version_1", [2])
+    with pytest.raises(ValueError, match="2 runs.*version_1"):
+        gl.read(tmp_path)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    events = EventWriter(str(tmp_path))
+    events.write(encoding.event(0, encoding.note(tags.MANIFEST, {"version": tags.FORMAT_VERSION + 1})))
+    events.close()
+    with pytest.raises(ValueError, match="Upgrade gradlight"):
+        gl.read(tmp_path)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("folder", [None, "memory://bucket/run"])
+def test_points_can_be_read_before_the_writer_closes(tmp_path, monkeypatch, folder):
+    monkeypatch.setattr(writer, "REMOTE_FILE_SECONDS", 0.01)
+    events = EventWriter(folder or str(tmp_path))
+
+    def points():
+        try:
+            return len(gl.read(events.folder)["x"][0])
+        except (FileNotFoundError, KeyError):
+            return 0
+
+    for step in range(3):
+        events.write(encoding.event(step, encoding.scalars(("x",)).encode([1])))
+        eventually(lambda step=step: points() == step + 1)
+    events.close()
+
+
+def test_an_unwritable_folder_warns_once(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    write(tmp_path / "file" / "run", range(50))
+    assert caplog.text.count("cannot write") == 1
+
+
+class Faulty(MemoryFileSystem):
+    protocol = "faulty"
+    gate, full = threading.Event(), False
+
+    def makedirs(self, path, exist_ok=False):
+        self.gate.wait(60)
+        if self.full:
+            raise OSError(28, "No space left on device")
+
+
+fsspec.register_implementation("faulty", Faulty, clobber=True)
+
+
+def test_a_stalled_folder_costs_bounded_memory_and_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr(Faulty, "gate", threading.Event())
+    events = EventWriter("faulty://stalled")
+    for _ in range(100):
+        events.write(bytes(1 << 20))
+    assert sum(map(len, events._pending)) <= writer.MAX_PENDING_BYTES + (1 << 20)
+    events.close(timeout=0.05)
+    Faulty.gate.set()
+    assert caplog.text.count("cannot write") == 1
+
+
+def test_writing_goes_on_once_a_full_disk_has_room(monkeypatch, caplog):
+    monkeypatch.setattr(writer, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(Faulty, "full", True)
+    Faulty.gate.set()
+    events = EventWriter("faulty://disk")
+    events.write(encoding.event(0, encoding.scalars(("x",)).encode([1])))
+    eventually(lambda: "No space left" in caplog.text)
+    Faulty.full = False
+    events.write(encoding.event(1, encoding.scalars(("x",)).encode([1])))
+    events.close()
+    assert gl.read("faulty://disk")["x"][0].tolist() == [1]
