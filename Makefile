@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint format bench
+.PHONY: train test quick exhaustive lint format bench
 
 train: .venv/.runtime  ## make train ARGS="trainer=ddp_sim"
 	$(BIN)/python train.py $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not exhaustive" $(ARGS)
+
+quick: lint
+	$(BIN)/python -m pytest -m "not slow and not exhaustive" $(ARGS)
+
+exhaustive: .venv/.dev
+	$(BIN)/python -m pytest -m exhaustive $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""See, change and send gradients in PyTorch Lightning.
+"""See, change and send gradients in PyTorch: under Lightning, or in any training loop.
 
 The names in `__all__` are the public interface. They load on first use, so that reading a run never
 imports torch.
@@ -26,12 +26,14 @@ if TYPE_CHECKING:
     from gradlight.comm.ops import send as send
     from gradlight.comm.scope import cross_rank as cross_rank
     from gradlight.events.reader import read as read
-    from gradlight.guard.replay.api import replay as replay
     from gradlight.integrations.lightning.guard import GradientGuard as GradientGuard
     from gradlight.integrations.lightning.monitor import GradientMonitor as GradientMonitor
     from gradlight.integrations.lightning.pipeline.module import PipelineModule as PipelineModule
     from gradlight.integrations.lightning.rules import GradientRules as GradientRules
     from gradlight.integrations.lightning.strategy import GridStrategy as GridStrategy
+    from gradlight.integrations.plain.watch import watch as watch
+    from gradlight.integrations.replay import replay as replay
+    from gradlight.monitor.signal import Signal as Signal
     from gradlight.stats.summary import Summary as Summary
     from gradlight.stats.tally import summarize as summarize
 
@@ -42,6 +44,7 @@ _HOMES = {
     "GradientRules": "integrations.lightning.rules",
     "GridStrategy": "integrations.lightning.strategy",
     "PipelineModule": "integrations.lightning.pipeline.module",
+    "Signal": "monitor.signal",
     "State": "autograd.state",
     "Summary": "stats.summary",
     "Tap": "autograd.tap",
@@ -54,13 +57,14 @@ _HOMES = {
     "read": "events.reader",
     "record": "autograd.record",
     "recv": "comm.ops",
-    "replay": "guard.replay.api",
+    "replay": "integrations.replay",
     "rewrite": "autograd.rewrite",
     "ring_shift": "comm.ops",
     "send": "comm.ops",
     "straight_through": "autograd.rewrite",
     "summarize": "stats.tally",
     "tap": "autograd.tap",
+    "watch": "integrations.plain.watch",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name

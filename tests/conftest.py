@@ -12,6 +12,10 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="gradlight-tests-")
     config.add_cleanup(cache.cleanup)
+    # Hugging Face's cache follows XDG_CACHE_HOME too, and the user's models should stay in reach.
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", f"{home}/huggingface")
+    os.environ["GRADLIGHT_STRICT"] = "1"  # so that the safety net hides no bug
     os.environ["XDG_CACHE_HOME"] = cache.name  # keeps the tests' corpora out of the user's cache
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,6 +31,22 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return None
 
 
+def pytree_node(kind: type) -> Any:
+    """The `flatten_fn` and `unflatten_fn` that a class was registered with, or None."""
+    return _pytree.SUPPORTED_NODES.get(kind)
+
+
+class Movable(nn.Module):
+    """A module that learns of `.to()`, `.cuda()` and the like, for tensors that are not parameters or buffers."""
+
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Movable":
+        self._convert(fn)
+        return self
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -43,15 +60,19 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_function_forward() -> bool:
+    """Whether this runs inside an autograd Function's forward, as code under reentrant checkpointing does."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_training_forward() -> bool:
+    """False under no_grad, and when activation checkpointing repeats a forward."""
+    return (torch.is_grad_enabled() or in_function_forward()) and not in_backward()
+
+
 def backward_is_partial() -> bool:
     """Inside a backward pass: whether it was given `inputs`, as `autograd.grad` always is."""
     return not torch.autograd._is_checkpoint_valid()
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Inside a backward pass: runs `callback` at its very end, after DDP has stored its averages."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(callback))
 
 
 def inside_transform(tensor: Tensor) -> bool:
@@ -76,10 +97,11 @@ def custom_function(node: Node) -> type | None:
 
 
 def output_shapes(node: Node) -> list[tuple[int, ...]]:
+    """A jagged tensor's ragged dimension has size -1."""
     shapes = []
     for metadata in node._input_metadata:
         with contextlib.suppress(RuntimeError):  # a nested tensor has none
-            shapes.append(tuple(metadata.shape))
+            shapes.append(tuple(size if isinstance(size, int) else -1 for size in metadata.shape))
     return shapes
 
 

@@ -7,33 +7,38 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gradlight.autograd._compat import version, view_base
+from gradlight.autograd._compat import inside_transform, version, view_base
 from gradlight.autograd.module_hook import ModuleHook
 from gradlight.autograd.pytree import map_tensors, tensors_in
-from gradlight.autograd.tap import CompiledTap
+from gradlight.autograd.tap import CompiledTap, Listener
 
 
-class ModuleTap(ModuleHook):
-    """While `armed()`, reports the gradient of every tensor that the module returns."""
+class ModuleTap:
+    """While the listener is armed, reports every tensor that the module returns, and then its gradient."""
 
-    def __init__(
-        self, name: str, module: nn.Module, armed: Callable[[], bool], report: Callable[[Tensor], None]
-    ) -> None:
-        super().__init__(module)
-        self.name, self._armed, self._report = name, armed, report
+    def __init__(self, name: str, module: nn.Module, listener: Listener, run: Callable[..., Any]) -> None:
+        self._name, self._listener, self._run = name, listener, run
         self._leaves: dict[Tensor, RemovableHandle] = {}
         self._views: list[tuple[Tensor, int]] = []
+        self._forward_hook = ModuleHook(module, self._after_forward)
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return None
+    def _after_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if torch.compiler.is_compiling():
-            return map_tensors(lambda t: CompiledTap.apply(t, self.name, False) if t.requires_grad else t, output)
-        if self._armed():
-            targets = [_target(t, (args, kwargs)) for t in tensors_in(output) if t.requires_grad]
-            for target in dict.fromkeys(targets):
-                self._hook(target)
+            if not torch.is_grad_enabled():
+                return None
+            return map_tensors(lambda t: CompiledTap.apply(t, self._name, False) if t.requires_grad else t, output)
+        if self._listener.armed:
+            self._run(self._report, (args, kwargs), output)
         return None
+
+    def _report(self, inputs: Any, output: Any) -> None:
+        tensors = list(dict.fromkeys(tensors_in(output)))
+        for tensor in tensors:
+            self._listener.on_forward(self._name, False, tensor)
+        if torch.is_grad_enabled():
+            hookable = (t for t in tensors if t.requires_grad and not inside_transform(t))
+            for target in dict.fromkeys(_target(tensor, inputs) for tensor in hookable):
+                self._hook(target)
 
     def _hook(self, tensor: Tensor) -> None:
         # Reading grad_fn also refreshes a view that was changed through an alias; without that,
@@ -45,12 +50,13 @@ class ModuleTap(ModuleHook):
         tensor.register_hook(self._fire)
         if view_base(tensor) is not None:
             witness = tensor.detach()  # shares the version counter
-            witness.data = witness.new_empty(0)  # but keeps no memory alive
+            if not witness.is_nested:
+                witness.data = witness.new_empty(0)  # but keeps no memory alive
             self._views.append((witness, version(witness)))
 
     def _fire(self, grad: Tensor | None) -> None:
         if grad is not None:
-            self._report(grad)
+            self._listener.on_gradient(self._name, False, grad)
 
     def finish(self) -> bool:
         """Ends a step. False if a hooked view was changed in place, which makes autograd bypass the hook."""
@@ -62,7 +68,7 @@ class ModuleTap(ModuleHook):
 
     def remove(self) -> None:
         self.finish()
-        super().remove()
+        self._forward_hook.remove()
 
 
 def _target(output: Tensor, inputs: Any) -> Tensor:
@@ -72,7 +78,12 @@ def _target(output: Tensor, inputs: Any) -> Tensor:
     nn.Linear on 3-D input.
     """
     base = view_base(output)
-    if base is None or base.grad_fn is None or (base.numel(), base.dtype) != (output.numel(), output.dtype):
+    if (
+        output.is_nested
+        or base is None
+        or base.grad_fn is None
+        or (base.numel(), base.dtype) != (output.numel(), output.dtype)
+    ):
         return output
     if any(stride == 0 and size > 1 for stride, size in zip(output.stride(), output.shape, strict=True)):
         return output

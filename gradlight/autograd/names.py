@@ -1,6 +1,7 @@
 """Names of modules and parameters as their author wrote them, and the patterns that select among them."""
 
 import difflib
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
@@ -14,6 +15,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while (inner := wrapped_module(module)) is not None:
         module = inner
     return module
+
+
+def has_forward(module: nn.Module) -> bool:
+    """False for a container such as ModuleList."""
+    return inspect.getattr_static(module, "forward") is not nn.Module.forward
 
 
 def _children(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -64,7 +70,7 @@ class Pattern:
         def visit(parent_name: str, parent: nn.Module, taken: bool) -> Iterator[tuple[str, nn.Module]]:
             for name, module in _children(parent_name, parent):
                 matched = taken or self.matches(name, module)
-                if matched and (type(module).forward is not nn.Module.forward or "forward" in vars(module)):
+                if matched and has_forward(module):
                     yield name, module
                 else:
                     yield from visit(name, module, matched)

@@ -1,55 +1,124 @@
-"""Finding and replacing the tensors in whatever a module returns."""
+"""The one walk over nested batches and outputs.
+
+torch's pytree treats a dataclass, or a subclass of dict, list or Mapping, as a leaf unless it was registered, and
+users register none of them. So those are opened here, and pytree serves the classes that were registered with it.
+"""
 
 import copy
 import dataclasses
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from gradlight.autograd._compat import pytree_node
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
+Items = list[tuple[Any, Any]]  # a container's (key, child) pairs
+MAX_DEPTH = 200
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def _items(value: Any) -> Items | None:
+    """None for what is not a container."""
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list, set, deque)):
         return list(enumerate(value))
     if dataclasses.is_dataclass(type(value)):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return []
+    node = pytree_node(type(value))
+    return None if node is None else list(enumerate(node.flatten_fn(value)[0]))
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested tuples, lists, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        yield value
-    else:
-        for _, part in _parts(value):
-            yield from tensors_in(part)
+def fold(
+    value: Any,
+    on_leaf: Callable[[Any], Any],
+    on_container: Callable[[Any, Items, Items], Any],
+    is_leaf: Callable[[Any], bool] = is_tensor,
+    max_depth: int = MAX_DEPTH,
+) -> Any:
+    """Reduces a nested value from its leaves up. `on_container` gets the container, its items, and their results."""
+
+    def visit(part: Any, depth: int) -> Any:
+        if depth > max_depth:
+            raise ValueError(f"the value is nested more than {max_depth} deep")
+        items = None if is_leaf(part) else _items(part)
+        if items is None:
+            return on_leaf(part)
+        return on_container(part, items, [(key, visit(child, depth + 1)) for key, child in items])
+
+    return visit(value, 0)
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A value of the same types with `function` applied to each tensor. The original stays as it is."""
-    return map_where(lambda part: isinstance(part, Tensor), function, value)
+def rebuilt(container: Any, old: Items, new: Items) -> Any:
+    """A container of the same type with the new children. Nothing is written to the original or to its parts."""
+    changed = [(key, before, after) for (key, before), (_, after) in zip(old, new, strict=True) if after is not before]
+    if not changed:
+        return container
+    children = [child for _, child in new]
+    if isinstance(container, (tuple, set)):  # a named tuple's constructor may take anything, but its _make does not
+        return getattr(container, "_make", type(container))(children)
+    if isinstance(container, (dict, list, deque)):
+        result = copy.copy(container)
+        for key, _, child in changed:
+            result[key] = child
+        return result
+    if isinstance(container, Mapping):
+        return _rebuilt_mapping(container, changed, new)
+    if dataclasses.is_dataclass(type(container)):
+        return _with_attributes(container, {key: child for key, _, child in changed})
+    node = pytree_node(type(container))
+    return node.unflatten_fn(children, node.flatten_fn(container)[1])
+
+
+def _with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
+    result = copy.copy(value)
+    for name, attribute in attributes.items():
+        object.__setattr__(result, name, attribute)  # also for a frozen dataclass
+    return result
+
+
+def _rebuilt_mapping(mapping: Mapping[Any, Any], changed: list[tuple[Any, Any, Any]], new: Items) -> Any:
+    """A user's Mapping keeps its items in attributes, which a shallow copy would share with the original. So the
+    children are replaced within copies of those attributes."""
+    replacements = {id(before): after for _, before, after in changed}
+    names = [*getattr(mapping, "__dict__", ()), *getattr(mapping, "__slots__", ())]
+    attributes = {name: getattr(mapping, name) for name in names if not name.startswith("__")}
+    if attributes:
+        replaced = map_where(lambda part: id(part) in replacements, lambda part: replacements[id(part)], attributes)
+        result = _with_attributes(mapping, replaced)
+        if all(id(result[key]) in map(id, replacements.values()) for key, _, _ in changed):
+            return result
+    return AttributeDict(new)
+
+
+class AttributeDict(dict[Any, Any]):
+    """Stands in for a mapping whose class cannot be rebuilt. Its items can be read as attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 def map_where(chosen: Callable[[Any], bool], function: Callable[[Any], Any], value: Any) -> Any:
-    if chosen(value):
-        return function(value)
-    parts = _parts(value)
-    mapped = [map_where(chosen, function, part) for _, part in parts]
-    if all(new is old for new, (_, old) in zip(mapped, parts, strict=True)):
-        return value
-    if isinstance(value, tuple):
-        make = getattr(value, "_make", type(value))  # a named tuple's constructor may take anything
-        return make(mapped)
-    result = copy.copy(value)
-    for (key, _), new in zip(parts, mapped, strict=True):
-        if isinstance(value, Mapping | list):
-            result[key] = new
-        else:
-            object.__setattr__(result, key, new)  # also for a frozen dataclass
-    return result
+    """A value of the same types, with `function` applied to each chosen part. The original stays as it is."""
+    return fold(value, lambda leaf: function(leaf) if chosen(leaf) else leaf, rebuilt, chosen)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return map_where(is_tensor, function, value)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    leaves: list[Any] = []
+    fold(value, leaves.append, lambda *_: None)
+    return filter(is_tensor, leaves)
 
 
 def class_name(value: object) -> str:

@@ -78,6 +78,6 @@ def record(
             raise no_match("taps", unmatched[0], active.known())
         for name in active.required:
             if name not in seen:
-                active.say_once(name, "had no gradient: it did not run in the block, or backward did not reach it")
+                active.warn_once(name, "had no gradient: it did not run in the block, or backward did not reach it")
     finally:
         active.close()

@@ -8,26 +8,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradlight.autograd.pytree import map_tensors, tensors_in
+from gradlight.autograd._compat import Movable
+from gradlight.autograd.pytree import Items, fold, map_tensors, rebuilt, tensors_in
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_STORABLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_STORABLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
 def _kept(value: Any) -> Any:
     """The value with its tensors detached, in containers that detach whatever is put in them later."""
-    if type(value) is list:
-        return _List(map(_kept, value))
-    if type(value) is dict:
-        return _Dict((key, _kept(part)) for key, part in value.items())
-    if type(value) is tuple:
-        return tuple(map(_kept, value))
+
+    def container(original: Any, old: Items, new: Items) -> Any:
+        if type(original) is list:
+            return _List(child for _, child in new)
+        return _Dict(new) if type(original) is dict else rebuilt(original, old, new)
+
     # Even a tensor that needs no gradient yet: a Function's output joins the graph only after forward returns.
-    return value if isinstance(value, _List | _Dict) else map_tensors(Tensor.detach, value)
+    def leaf(part: Any) -> Any:
+        return part.detach() if isinstance(part, Tensor) else part
+
+    return fold(value, leaf, container, lambda part: isinstance(part, (Tensor, _List, _Dict)))
 
 
 class _List(list[Any]):
@@ -65,21 +69,28 @@ class _Dict(dict[Any, Any]):
 
 def _copied(value: Any, tensor: Callable[[Tensor], Tensor], strict: bool = False) -> Any:
     """A copy in plain containers. With `strict`, raises TypeError for what `weights_only` would not load."""
-    if type(value) in (list, _List, tuple, set):
-        return (list if type(value) is _List else type(value))(_copied(part, tensor, strict) for part in value)
-    if type(value) is deque and not strict:
-        return deque((_copied(part, tensor) for part in value), value.maxlen)
-    if type(value) in (dict, _Dict, OrderedDict):
-        items = ((_copied(key, tensor, strict), _copied(part, tensor, strict)) for key, part in value.items())
-        return OrderedDict(items) if type(value) is OrderedDict else dict(items)
-    if strict and isinstance(value, np.generic):
-        value = value.item()
-    if strict and not isinstance(value, Tensor) and type(value) not in _STORABLE:
-        raise TypeError(type(value).__name__)
-    return map_tensors(tensor, value)
+
+    def leaf(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return tensor(part)
+        if strict and type(part := part.item() if isinstance(part, np.generic) else part) not in _STORABLE:
+            raise TypeError(type(part).__name__)
+        return part
+
+    def container(original: Any, old: Items, new: Items) -> Any:
+        kind: Any = list if isinstance(original, _List) else dict if isinstance(original, _Dict) else type(original)
+        if kind in (dict, OrderedDict):
+            return kind((_copied(key, tensor, strict), child) for key, child in new)
+        if kind in (list, tuple, set, torch.Size):
+            return kind([child for _, child in new])
+        if strict:
+            raise TypeError(kind.__name__)
+        return deque((child for _, child in new), original.maxlen) if kind is deque else rebuilt(original, old, new)
+
+    return fold(value, leaf, container)
 
 
-class State(nn.Module):
+class State(Movable):
     """Attributes that hold Python values and tensors. Pass it to a Function as an argument, and keep it on `ctx`.
 
     It never keeps a graph alive: tensors are stored detached, sharing their memory, also inside lists and dicts,
@@ -138,10 +149,9 @@ class State(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._values.items())
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "State":
-        self._where = fn(self._where)
-        self._values.update(map_tensors(fn, dict(self._values)))
-        return self
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self._where = convert(self._where)
+        self._values.update(map_tensors(convert, dict(self._values)))
 
     def get_extra_state(self) -> dict[str, Any]:
         values = {}

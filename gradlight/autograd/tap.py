@@ -9,21 +9,24 @@ from gradlight.autograd._compat import run_while_tracing
 
 
 class Listener(Protocol):
-    def meet(self, name: str) -> None:
-        """An explicit tap ran in a forward pass."""
+    """`explicit` tells `gl.tap` from a tap on a module, as the two may have the same name."""
 
-    def hear(self, name: str, explicit: bool, grad: Tensor) -> None:
+    armed: bool
+
+    def on_forward(self, name: str, explicit: bool, output: Tensor | None) -> None:
+        """A tap ran in a forward pass. There is no output while torch.compile traces it."""
+
+    def on_gradient(self, name: str, explicit: bool, grad: Tensor) -> None:
         """A gradient passed a tap."""
 
 
 # Shared by all threads, because CUDA runs backward, and so a checkpoint's second forward, on its own.
 listeners: list[Listener] = []
-compiled_names: dict[str, None] = {}  # compiled code does not call `meet`, so its taps are noted while tracing
 
 
 def _report(grad: Tensor, name: str, explicit: bool) -> None:
     for listener in tuple(listeners):
-        listener.hear(name, explicit, grad)
+        listener.on_gradient(name, explicit, grad)
 
 
 class TapFunction(torch.autograd.Function):
@@ -76,7 +79,9 @@ class CompiledTap(torch.autograd.Function):
 
 @run_while_tracing
 def _note_compiled(name: str) -> bool:
-    compiled_names[name] = None
+    """Compiled code does not call the listeners in forward, so they learn of its taps while it is traced."""
+    for listener in tuple(listeners):
+        listener.on_forward(name, True, None)
     return True
 
 
@@ -98,7 +103,7 @@ def tap(x: Tensor, name: str) -> Tensor:
         _note_compiled(name)
         return CompiledTap.apply(x, name, True) if differentiable else x.clone()
     for listener in tuple(listeners):
-        listener.meet(name)
+        listener.on_forward(name, True, x)
     return TapFunction.apply(x, name) if differentiable else x.clone()
 
 

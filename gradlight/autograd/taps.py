@@ -1,23 +1,32 @@
-"""A chosen set of taps, on modules and explicit, and the one place where their gradients arrive."""
+"""A chosen set of taps, on modules and explicit, and the one place where their tensors arrive."""
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from gradlight.autograd import tap
-from gradlight.autograd._compat import inside_transform
+from gradlight.autograd._compat import in_training_forward, inside_transform
 from gradlight.autograd.module_tap import ModuleTap
 from gradlight.autograd.names import Pattern, known_names, select_modules
 
 log = logging.getLogger(__name__)
 
+Sink = Callable[[str, Tensor], None]
+_CHANGED_VIEW = (
+    "could not fire: its module returns a view that was then changed in place. Tap the module that made the tensor, "
+    "use gl.tap, or make the later operation out of place"
+)
+_TRANSFORMED = "is withheld: it also ran inside torch.func (vmap, grad or jacrev), where gradients cannot be read"
+
 
 class Taps:
-    """Calls `sink(name, grad)` for each chosen tap while `armed`, from construction until `close`.
+    """Reports each chosen tap's gradient, and optionally its output, while `armed`. Lasts until `close`.
 
-    `chosen=None` means every explicit tap and no module.
+    Args:
+        chosen: `None` means every explicit tap and no module.
+        run: calls `run(function, *arguments)` for all work that happens inside the model's forward or backward.
     """
 
     def __init__(
@@ -25,22 +34,26 @@ class Taps:
         model: nn.Module | None,
         chosen: Sequence[Pattern] | None,
         exclude: Sequence[Pattern],
-        sink: Callable[[str, Tensor], None],
+        on_gradient: Sink,
+        on_output: Sink | None = None,
+        run: Callable[..., Any] = lambda function, *arguments: function(*arguments),
     ) -> None:
         self.armed = False
-        self._model, self._chosen, self._exclude, self._sink = model, chosen, exclude, sink
-        self._explicit: dict[str, str | None] = {}  # each tap met, and the name it is reported under
-        self._trained: set[str] = set()
-        self._said: set[str] = set()
-        self._excused: set[str] = set()
+        self._model, self._chosen, self._exclude = model, chosen, exclude
+        self._on_gradient, self._on_output, self._run = on_gradient, on_output, run
+        self._explicit: dict[str, str | None] = {}  # each explicit tap seen, and the name it is reported under
+        self._trained: set[str] = set()  # those of them that ran while armed
+        self._incomplete: dict[str, str] = {}  # in this step, with the reason
+        self._warned: set[str] = set()
+        self._optional: set[str] = set()
         modules = {}
         if model is not None:
-            self._excused = set(select_modules(model, [p for p in chosen or () if p.optional]))
+            self._optional = set(select_modules(model, [p for p in chosen or () if p.optional]))
             excluded = {name for pattern in exclude for name in pattern.names(model)}
             modules = {n: m for n, m in select_modules(model, chosen or ()).items() if n not in excluded}
         self._tap_modules = {module.name for module in modules.values() if isinstance(module, tap.Tap)}
         self._modules = {
-            name: ModuleTap(name, module, lambda: self.armed, functools.partial(self.hear, name, False))
+            name: ModuleTap(name, module, self, run)
             for name, module in modules.items()
             if not isinstance(module, tap.Tap)
         }
@@ -52,41 +65,45 @@ class Taps:
         for module_tap in self._modules.values():
             module_tap.remove()
 
-    def meet(self, name: str) -> None:
+    def _label(self, name: str, explicit: bool) -> str | None:
+        """The name that a tap is reported under, or None if it was not chosen."""
+        if not explicit:
+            return name if name in self._modules else None
         if self.armed:
             self._trained.add(name)
-        if name in self._explicit:
-            return
-        wanted = self._chosen is None or name in self._tap_modules or any(p.matches(name) for p in self._chosen)
-        label = name if wanted and not any(pattern.matches(name) for pattern in self._exclude) else None
-        if label in self._modules:
-            label = f"{name}:tap"
-            self.say_once(label, f"is the explicit tap {name!r}, renamed because a tapped module has its name")
-        self._explicit[name] = label
+        if name not in self._explicit:
+            wanted = self._chosen is None or name in self._tap_modules or any(p.matches(name) for p in self._chosen)
+            label = name if wanted and not any(pattern.matches(name) for pattern in self._exclude) else None
+            if label in self._modules:
+                label = f"{name}:tap"
+                self.warn_once(label, f"is the explicit tap {name!r}, renamed because a tapped module has its name")
+            self._explicit[name] = label
+        return self._explicit[name]
 
-    def hear(self, name: str, explicit: bool, grad: Tensor) -> None:
-        if not self.armed or inside_transform(grad):
+    def on_forward(self, name: str, explicit: bool, output: Tensor | None) -> None:
+        label = self._label(name, explicit)
+        if not self.armed or label is None or output is None or not in_training_forward():
             return
-        if explicit:
-            self.meet(name)
-        label = self._explicit[name] if explicit else name if name in self._modules else None
-        if label is not None:
-            self._sink(label, grad)
+        if inside_transform(output):
+            self._incomplete[label] = _TRANSFORMED
+        elif self._on_output and output.is_floating_point():
+            self._run(self._on_output, label, output.detach())
+
+    def on_gradient(self, name: str, explicit: bool, grad: Tensor) -> None:
+        if self.armed and not inside_transform(grad) and (label := self._label(name, explicit)) is not None:
+            self._run(self._on_gradient, label, grad)
 
     def finish(self) -> list[str]:
         """Ends a step, and returns the taps whose gradients may have been reported only in part."""
-        broken = [name for name, module_tap in self._modules.items() if not module_tap.finish()]
-        for name in broken:
-            self.say_once(
-                name,
-                "could not fire: its module returns a view that was then changed in place. Tap the module "
-                "that made the tensor, use gl.tap, or make the later operation out of place",
-            )
-        return broken
+        changed = {name: _CHANGED_VIEW for name, module_tap in self._modules.items() if not module_tap.finish()}
+        incomplete, self._incomplete = changed | self._incomplete, {}
+        for name, reason in incomplete.items():
+            self.warn_once(name, reason)
+        return list(incomplete)
 
-    def say_once(self, name: str, what: str) -> None:
-        if name not in self._said:
-            self._said.add(name)
+    def warn_once(self, name: str, what: str) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
             log.warning("gradlight: tap %r %s.", name, what)
 
     @property
@@ -99,14 +116,14 @@ class Taps:
     def required(self) -> list[str]:
         """The names that no `optional:` pattern excuses from firing."""
         optional = [pattern for pattern in self._chosen or () if pattern.optional]
-        return [name for name in self.names if name not in self._excused and not any(p.matches(name) for p in optional)]
+        return [n for n in self.names if n not in self._optional and not any(p.matches(n) for p in optional)]
 
     @property
     def explicit_names(self) -> list[str]:
-        return list({**self._explicit, **tap.compiled_names})
+        return list(self._explicit)
 
     def unmatched(self) -> list[str]:
-        """The required patterns that match no module, and no explicit tap met so far."""
+        """The required patterns that match no module, and no explicit tap seen so far."""
         return [
             pattern.text
             for pattern in self._chosen or ()

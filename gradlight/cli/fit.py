@@ -45,6 +45,8 @@ def fit(job: Job) -> int:
     build.quiet_lightning()
     model, data = build.model_and_data(config)
     callbacks = [BatchSeeds(config.seed), *build.rules(config), *build.group(config, "callbacks")]
+    for callback in (each for each in callbacks if isinstance(each, GradientGuard)):
+        callback._config = OmegaConf.to_yaml(config, resolve=True)
     if config.compile:
         callbacks.append(CompileLayers())
     if config.trainer.enable_progress_bar and not any(isinstance(each, ProgressBar) for each in callbacks):

@@ -21,11 +21,13 @@ from gradlight.cli import build
 from gradlight.cli.errors import UsageError
 from gradlight.cli.job import Job
 from gradlight.cli.verdict import Step, compare
-from gradlight.comm.messages import Incoming, watchers
-from gradlight.engine.host_group import HostGroup, collect
-from gradlight.engine.layout import Layout, whole
+from gradlight.comm.messages import Incoming, watching
+from gradlight.engine.host_group import collect
+from gradlight.engine.layout import whole
 from gradlight.engine.optimizers import parameters_of
-from gradlight.integrations.lightning._compat import is_a, replaced
+from gradlight.engine.patching import replaced
+from gradlight.integrations.lightning._compat import is_a
+from gradlight.integrations.lightning.loop import host_group, layout_of
 
 # These depend on how the batch is split, by design, so both runs put them in eval mode.
 _SPLIT_DEPENDENT = ("_DropoutNd", "_BatchNorm")
@@ -47,19 +49,19 @@ class Capture(pl.Callback):
     """Keeps all that goes into one step and comes out of it. With `state`, the step starts from those weights."""
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
-        self.step, self._state = Step(), state
+        self.step, self._state, self._hooks = Step(), state, contextlib.ExitStack()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._state is not None:
             pl_module.load_state_dict(self._state)
-        self.layout = Layout.of(trainer, "gradlight check")
+        self.layout = layout_of(trainer, "gradlight check")
         self.step.state = _on_host(dict(pl_module.state_dict()))
         for module in pl_module.modules():
             if is_a(module, *_SPLIT_DEPENDENT):
                 module.eval()
             elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
                 module.dropout = 0.0
-        watchers.append(self._received)
+        self._hooks.enter_context(watching(self._received))
 
     def _received(self, source: int, destination: int, message: Incoming, waited: float) -> None:
         if self.layout.replica_of(source) != self.layout.replica_of(destination) and not message.offer.answers:
@@ -90,7 +92,7 @@ class Capture(pl.Callback):
             self.step.loss += float(outputs["loss"])
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        watchers.remove(self._received)
+        self._hooks.close()
 
 
 def _global_batch(parts: list[Any]) -> Any:
@@ -136,7 +138,7 @@ def prove(job: Job) -> int:
     capture = Capture()
     trainer = build.trainer(job, [*build.rules(job.config), capture], **_ONE_STEP)
     trainer.fit(model, datamodule=data)
-    ranks = collect(capture.step, HostGroup(trainer).group)
+    ranks = collect(capture.step, host_group(trainer).group)
     if job.rank > 0:
         return 0
     layout = capture.layout

@@ -29,7 +29,7 @@ def _replay(incident: Path, run: Path, env: RankEnv | None) -> int:
     import torch.distributed as dist
 
     from gradlight.cli import build
-    from gradlight.guard.replay.api import replay
+    from gradlight.integrations.replay import replay
 
     if env:
         if torch.cuda.is_available():

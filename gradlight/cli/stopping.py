@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from gradlight.cli.launch import STOP_SIGNALS
-from gradlight.engine.host_group import HostGroup
 from gradlight.integrations.lightning._compat import accumulating
+from gradlight.integrations.lightning.loop import host_group
 
 
 class Stopped(BaseException):
@@ -33,7 +33,7 @@ class LastCheckpoint(pl.Callback):
         self._vote: tuple[Any, torch.Tensor] | None = None
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._peers, self._saved_at = HostGroup(trainer), trainer.global_step
+        self._peers, self._saved_at = host_group(trainer), trainer.global_step
         for number in STOP_SIGNALS:  # replaces Lightning's, which stop each rank by itself and save nothing
             signal.signal(number, self._note)
 

@@ -12,8 +12,3 @@ def graph_is_retained() -> bool:
 def will_run(node: Node) -> bool:
     """Inside a backward pass: whether it reaches `node`."""
     return bool(torch._C._will_engine_execute_node(node))
-
-
-def in_function_forward() -> bool:
-    """Whether this runs inside an autograd Function's forward, as code under reentrant checkpointing does."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

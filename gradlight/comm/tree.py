@@ -6,31 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlight.autograd.pytree import class_name, imported_class
+from gradlight.autograd.pytree import Items, class_name, fold, imported_class
 
 MAX_DEPTH = 32
 
 
-def flatten(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
+def flatten(value: Any, tensors: list[Tensor]) -> Any:
     """Appends the value's tensors to `tensors`, and returns its shape."""
-    if depth > MAX_DEPTH:
-        raise ValueError(f"the value is nested more than {MAX_DEPTH} deep")
-    if value is None:
-        return None
-    if isinstance(value, Tensor):
-        unusual = value.is_meta or value.is_nested or value.is_quantized or hasattr(value, "placements")
-        if unusual or value.layout is not torch.strided:
+
+    def leaf(part: Any) -> str | None:
+        if part is None:
+            return None
+        if not isinstance(part, Tensor):
+            kind = type(part).__name__
+            raise TypeError(f"only tensors, None, and tuples, lists and dicts of them can be sent, not {kind}")
+        unusual = part.is_meta or part.is_nested or part.is_quantized or hasattr(part, "placements")
+        if unusual or part.layout is not torch.strided:
             raise TypeError("sparse, nested, quantized, meta and distributed tensors cannot be sent")
-        tensors.append(value)
+        tensors.append(part)
         return "tensor"
-    if isinstance(value, tuple | list):
-        kind = class_name(value) if hasattr(value, "_fields") else "tuple" if isinstance(value, tuple) else "list"
-        return [kind, [flatten(part, tensors, depth + 1) for part in value]]
-    if isinstance(value, Mapping):
-        if odd := [key for key in value if not isinstance(key, str | int)]:
+
+    return fold(value, leaf, _container_shape, lambda part: not isinstance(part, tuple | list | Mapping), MAX_DEPTH)
+
+
+def _container_shape(container: Any, _: Items, shapes: Items) -> list[Any]:
+    if isinstance(container, Mapping):
+        if odd := [key for key in container if not isinstance(key, str | int)]:
             raise TypeError(f"a dict's keys must be strings or integers, but one is {odd[0]!r}")
-        return ["dict", [[key, flatten(part, tensors, depth + 1)] for key, part in value.items()]]
-    raise TypeError(f"only tensors, None, and tuples, lists and dicts of them can be sent, not {type(value).__name__}")
+        return ["dict", list(map(list, shapes))]
+    plain = "tuple" if isinstance(container, tuple) else "list"
+    return [class_name(container) if hasattr(container, "_fields") else plain, [shape for _, shape in shapes]]
 
 
 def unflatten(shape: Any, tensors: Iterator[Any], depth: int = 0) -> Any:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 WINDOW = 100
 LEAST = 5  # steps of history before any spike is called, and spikes in a row that make a new level
@@ -36,3 +36,10 @@ class SpikeDetector:
 
     def _spread(self, middle: float) -> float:
         return 1.4826 * statistics.median(abs(level - middle) for level in self.history)
+
+
+def grown(now: Mapping[str, float], usual: Mapping[str, float]) -> list[str]:
+    """The layers that a spike has reached, beginning where it did: nearest the loss. `now` is in the model's order."""
+    ratios = {name: norm / usual[name] for name, norm in now.items() if usual.get(name, 0) > 0 and norm >= 0}
+    least = min(largest := max(ratios.values(), default=0), largest**0.5)
+    return [name for name in reversed(ratios) if ratios[name] >= least]

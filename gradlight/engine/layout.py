@@ -1,18 +1,10 @@
-"""How a strategy spreads one model's gradients over the ranks, so that each value is counted once."""
+"""How a run spreads one model's gradients over the ranks, so that each value is counted once."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import lightning.pytorch as pl
 from torch import Tensor
-
-from gradlight.integrations.lightning._compat import is_a
-
-_HIDDEN = {
-    "DeepSpeedStrategy": "keeps gradients in buffers of its own",
-    "FSDPStrategy": "flattens gradients, and leaves no way to tell whose they are",
-}
 
 
 @dataclass(frozen=True)
@@ -26,23 +18,9 @@ class Layout:
     sharded: bool = False  # whether parameters may be DTensors
     borrowed: frozenset[Tensor] = field(default_factory=frozenset)  # tied to a parameter of an earlier stage
 
-    @staticmethod
-    def of(trainer: pl.Trainer, user: str) -> "Layout":
-        strategy: Any = trainer.strategy
-        reason = next((why for kind, why in _HIDDEN.items() if is_a(strategy, kind)), None)
-        if reason is None:
-            if is_a(strategy, "ModelParallelStrategy"):
-                replicas, shards = strategy.device_mesh.shape
-                return Layout(trainer.global_rank, replicas=replicas, shards=shards, sharded=True)
-            if is_a(strategy, "GridStrategy"):
-                return Layout(trainer.global_rank, strategy.stages, strategy.replicas, borrowed=strategy._borrowed())
-            if is_a(strategy, "DDPStrategy", "SingleDeviceStrategy"):
-                return Layout(trainer.global_rank, replicas=trainer.world_size)
-        raise ValueError(
-            f"{user} does not support {type(strategy).__name__}, which "
-            f"{reason or 'may keep gradients where they cannot be read'}. Use one device, DDP, "
-            "gl.GridStrategy, or ModelParallelStrategy (FSDP2)."
-        )
+    @property
+    def size(self) -> int:
+        return self.stages * self.replicas * self.shards
 
     def replica_of(self, rank: int) -> int:
         return rank // self.shards % self.replicas
@@ -57,9 +35,18 @@ class Layout:
     def replica(self) -> int:
         return self.replica_of(self.rank)
 
+    @property
+    def stage(self) -> int:
+        return self.stage_of(self.rank)
+
+    @property
+    def first_copy(self) -> bool:
+        """Whether this is the first of the ranks that hold this stage."""
+        return self.replica == 0 and self.rank % self.shards == 0
+
     def own_parts(self, values: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         """Of (parameter, its gradient or weight), the parts that this rank is the one to count."""
-        first = self.replica == 0 and self.rank % self.shards == 0
+        first = self.first_copy
         if not self.sharded:
             return [pair for pair in values if pair[0] not in self.borrowed] if first else []
         parts = []

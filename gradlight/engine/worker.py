@@ -15,17 +15,19 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
 
     def submit(self, job: Callable[[], Result]) -> "Future[Result]":
         future: Future[Result] = Future()
         self._jobs.put((job, future))
+        if self._thread.ident is None:  # a run that never begins must leave no thread behind
+            self._thread.start()
         return future
 
     def close(self, timeout: float | None) -> bool:
         """Returns whether every job has ended."""
         self._jobs.put(None)
-        self._thread.join(timeout)
+        if self._thread.is_alive():
+            self._thread.join(timeout)
         return not self._thread.is_alive()
 
     def _run(self) -> None:

@@ -106,6 +106,19 @@ class Scalars:
 scalars = functools.lru_cache(maxsize=16)(Scalars)
 
 
+def exact_scalars(names: tuple[str, ...], values: NDArray[np.float64]) -> bytes:
+    """A scalar is a float32. One that would become 0 or infinite is clamped, and a note gives its true value."""
+    sizes, limits = np.abs(values), np.finfo(np.float32)
+    wide = np.flatnonzero(
+        ((sizes > limits.max) & (sizes < np.inf)) | ((sizes > 0) & (sizes < limits.smallest_subnormal))
+    )
+    if not len(wide):
+        return scalars(names).encode(values)
+    clamped = values.copy()
+    clamped[wide] = np.copysign(sizes[wide].clip(limits.smallest_subnormal, limits.max), values[wide])
+    return scalars(names).encode(clamped) + note(tags.WIDE, {"values": {names[at]: values[at] for at in wide}})
+
+
 def histogram(tag: str, edges: NDArray[np.float64], counts: NDArray[np.int64]) -> bytes:
     middles = (edges[:-1] + edges[1:]) / 2
     fields = {

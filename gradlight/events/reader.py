@@ -21,6 +21,7 @@ from gradlight.events import encoding, tags
 Steps = NDArray[np.int64]
 Curve = tuple[Steps, NDArray[np.float64]]
 MISSING = -np.inf  # in a matrix: nothing was written, which is not the same as NaN
+_CLAMPED = (np.finfo(np.float32).smallest_subnormal, np.finfo(np.float32).max)
 _WIDE = 16  # an event with this many scalars is likely to come again with the same tags
 
 
@@ -186,6 +187,10 @@ class Run:
             written = np.argsort(order, kind="stable")
             kept = written[_standing(steps[written])]
             curves[tag] = steps[kept], row[kept]
+        for step, content in self.notes(tags.WIDE):
+            for tag in content["values"].keys() & curves.keys():
+                steps, row = curves[tag]
+                row[(steps == step) & np.isin(np.abs(row), _CLAMPED)] = content["values"][tag]
         return curves
 
     def tags(self) -> set[str]:

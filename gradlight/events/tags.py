@@ -5,10 +5,15 @@ STATISTICS = ("norm", "mean", "std", "abs_mean", "abs_max", "zero_frac", "nonfin
 GRAD_NORM = "overview/grad_norm"
 GRAD_NORM_CLIPPED = "overview/grad_norm_clipped"
 NOISE_SCALE = "overview/noise_scale"
+LOSS = "overview/loss"
+LEARNING_RATE = "overview/lr"
 
 # Holds JSON: the format's version, and what the numbers alone do not say about the model.
 MANIFEST = "gradlight/manifest"
 INCIDENT = "gradlight/incident"  # JSON too
+ATTEMPT = "gradlight/attempt"  # JSON, at the step where a run began or was resumed
+UNCHECKED = "gradlight/unchecked"  # JSON: a part of gradlight that was switched off, and why
+WIDE = "gradlight/wide"  # JSON: the true values of a step's scalars that float32 cannot hold
 FORMAT_VERSION = 1
 PLUGIN = "gradlight"
 FILE_SUFFIX = ".gradlight"

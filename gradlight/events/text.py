@@ -24,3 +24,8 @@ def size(count: int) -> str:
 def listed(names: Sequence[object], most: int = 3) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return printable(", ".join(map(str, names[:most]))) + more
+
+
+def describe(error: BaseException) -> str:
+    """One line."""
+    return printable(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}".removesuffix(": "))

@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO
 
 from fsspec.core import url_to_fs
@@ -37,7 +37,7 @@ class EventWriter:
         self._changed = threading.Condition()
         self._file: IO[bytes] | None = None
         self._local = True
-        self._epilogue: Callable[[str], bytes] | None = None
+        self._epilogues: Sequence[Callable[[str], bytes]] = ()
         self._thread = threading.Thread(target=self._run, name="gradlight-writer", daemon=True)
         self._thread.start()
 
@@ -50,10 +50,10 @@ class EventWriter:
             self._pending_bytes += len(event)
             self._changed.notify()
 
-    def close(self, timeout: float = 15.0, epilogue: Callable[[str], bytes] | None = None) -> None:
-        """`epilogue` gets the folder once all else is in it, and returns one last event, or nothing."""
+    def close(self, timeout: float = 15.0, epilogues: Sequence[Callable[[str], bytes]] = ()) -> None:
+        """Each of `epilogues` gets the folder once all else is in it, and returns one last event, or nothing."""
         with self._changed:
-            self._closing, self._epilogue = True, epilogue
+            self._closing, self._epilogues = True, epilogues
             self._changed.notify()
         self._thread.join(timeout)
         if self._thread.is_alive():
@@ -76,9 +76,9 @@ class EventWriter:
                 events, closing = self._pending, self._closing
                 self._pending, self._pending_bytes = [], 0
             try:
-                if closing and self._epilogue and not self._warned:
+                if closing and self._epilogues and not self._warned:
                     self._append(events, last=False)
-                    events = [event] if (event := self._epilogue(self.folder)) else []
+                    events = [event for epilogue in self._epilogues if (event := epilogue(self.folder))]
                 self._append(events, last=closing)
                 pause = 0.0 if self._local else REMOTE_FILE_SECONDS
             except Exception as error:  # each remote file system has errors of its own

@@ -1,186 +1,291 @@
-"""A guard's life during one `fit`: one check for each optimizer step."""
+"""The guard's life during one run: the engine's client that judges each optimizer step, and skips a bad one."""
 
 import contextlib
+import dataclasses
+import logging
 import math
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
-import lightning.pytorch as pl
-from torch import Tensor, nn
-from torch.optim import Optimizer
+import torch
+from torch import Tensor
 
-from gradlight.autograd import units
-from gradlight.autograd.names import parameter_names
-from gradlight.comm.messages import Incoming, watching
+from gradlight.comm.errors import CommError
 from gradlight.diagnosis.spikes import SpikeDetector
+from gradlight.engine._compat import forget_overflow, loss_scale
+from gradlight.engine.client import Client, OptimizerStep, Update
+from gradlight.engine.engine import READING, Engine
 from gradlight.engine.host_group import HostGroup
-from gradlight.engine.layout import Layout, local
-from gradlight.engine.optimizers import parameters_of
+from gradlight.engine.layout import Layout
 from gradlight.engine.reading import Reading
-from gradlight.engine.units import scaler_of
-from gradlight.guard.evidence import RecentNorms, Update
-from gradlight.guard.recorder import Incident, Recorder
-from gradlight.guard.skipping import Buffers, skippable
-from gradlight.guard.verdict import Verdict, judge
-from gradlight.integrations.lightning._compat import is_a, logger_step, loss_scale
+from gradlight.events.text import describe
+from gradlight.guard.buffers import Buffers
+from gradlight.guard.evidence import Evidence
+from gradlight.guard.incident import Incident
+from gradlight.guard.options import Policy
+from gradlight.guard.recorder import Case, Recorder
+from gradlight.guard.tracker import StepTracker
+from gradlight.guard.verdict import Numbers, Verdict, judge
+from gradlight.guard.weights import Weights
 from gradlight.stats.tally import Tally
 from gradlight.stats.transfer import HostCopy
 
+log = logging.getLogger(__name__)
+
 _LAG = 2  # steps that several ranks leave a check unread, when they must not wait for their devices
 _MOST_REPEATS = 10  # of one kind in a row that are recorded
-
-
-@dataclass(frozen=True)
-class Policy:
-    on_nonfinite: str
-    on_spike: str
-    dirpath: str | None
-    max_skips: int
-    max_incidents: int
-    max_bytes: int
+_OUTCOMES = {
+    "skip": "The step was skipped.",
+    "stop": "The step was skipped, and the run stops.",
+    "report": "It was applied.",
+}
 
 
 @dataclass
 class _Check:
     """One optimizer step's numbers, on their way to the host."""
 
-    update: Update
-    optimizer: int
+    step: OptimizerStep
+    evidence: Evidence
     grads: Tally[str]
-    others: Tally[str]  # the losses, and the loss scale
-    copy: HostCopy
+    used: Tally[str]  # the gradients again, if code has changed them since
+    buffers: Tally[str]
+    others: Tally[str]  # the loss, and the loss scale
+
+    def __post_init__(self) -> None:
+        self.copy = HostCopy(t for tally in (self.grads, self.used, self.buffers, self.others) for t in tally.tensors())
 
 
-class Patrol:
+class Guard(Client):
+    """Construction is collective.
+
+    Args:
+        detectors: for each optimizer's index. They and `incidents` outlive a run.
+        facts: more for each incident to carry.
+    """
+
+    name = "the guard"
+    reads_gradients = True
+
     def __init__(
-        self, trainer: pl.Trainer, policy: Policy, detector: Callable[[int], SpikeDetector], incidents: list[Incident]
+        self,
+        engine: Engine,
+        policy: Policy,
+        detectors: dict[int, SpikeDetector],
+        incidents: list[Incident],
+        facts: dict[str, Any] | None = None,
     ) -> None:
-        self._trainer, self._model, self._policy = trainer, trainer.lightning_module, policy
-        self._detector, self._incidents = detector, incidents
-        self._layout, self._peers = Layout.of(trainer, "GradientGuard"), HostGroup(trainer)
-        logged = [logger.log_dir for logger in trainer.loggers if trainer.is_global_zero and not policy.dirpath]
-        own = policy.dirpath or f"{next(filter(None, logged), trainer.default_root_dir)}/incidents"
-        self.dirpath = self._peers.combine(own, lambda ranks: ranks[0])
-        self._recorder = Recorder(
-            trainer, self._layout, self._peers, self.dirpath, policy.max_incidents, policy.max_bytes
+        self._engine, self._loop, self._host = engine, engine.loop, engine.host_group()
+        self._detectors, self.incidents, self._facts = detectors, incidents, facts or {}
+        self.dirpath = self._host.combine(
+            lambda: policy.dirpath, lambda ranks: ranks[0] or self._loop.incident_folder()
         )
+        self._policy = dataclasses.replace(policy, dirpath=self.dirpath)
         # A verdict before the update costs a wait for the device, which a guard that only reports must not pay.
-        self._prompt = {policy.on_nonfinite, policy.on_spike} != {
-            "report"
-        } or trainer.strategy.root_device.type != "cuda"
-        self._names = parameter_names(self._model)
-        self._buffers, self._recent = Buffers(self._model), RecentNorms()
-        self._update = Update(0, 0, 0)
-        self._losses: list[Tensor] = []
+        self._prompt = {policy.on_nonfinite, policy.on_spike} != {"report"} or self._loop.device.type != "cuda"
         self._unread: deque[_Check] = deque()
-        self._decided: dict[Optimizer, tuple[int, bool]] = {}  # (global step, whether to skip it)
-        self._skips: dict[int, int] = {}
-        self._repeats: dict[int, list[str]] = {}
-        self._stepped, self._skipped = True, False
-        self.stop_reason: str | None = None
-        self._synced = self._layout.replicas > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in self._model.modules())
+        self._judged: OptimizerStep | None = None
+        self._skips, self._repeats = Counter[int](), Counter[tuple[int, str]]()  # since each optimizer's last good step
+        self._last_applied: int | None = None
+        self._must_restore = self._weights_explained = False
         self._hooks = contextlib.ExitStack()
-        self._hooked: set[Optimizer] = set()
-        self._hooks.enter_context(watching(self._received))
+        self.stop_reason: str | None = None
+        engine.clients.insert(0, self)  # the others must know by their turn whether a step is skipped
+        engine.safety.call(self.name, self._set_up, on_failure=self.give_up)
 
-    def _received(self, source: int, destination: int, message: Incoming, waited: float) -> None:
-        self._update.communicates |= self._layout.replica_of(source) != self._layout.replica_of(destination)
+    def _set_up(self) -> None:
+        engine = self._engine
+        self._weights, self._buffers = Weights(engine), Buffers(self._loop.model) if self._prompt else None
+        self._tracker = self._hooks.enter_context(StepTracker(engine, self._policy, self._buffers))
+        self._recorder = self._new_recorder(self._host, self._loop.layout)
+
+    def _new_recorder(self, host: HostGroup, layout: Layout) -> Recorder:
+        recorder = Recorder(self._engine, host, layout, self._policy, self._weights, self._buffers)
+        self._hooks.callback(recorder.folder.close)
+        return recorder
+
+    def wait_for_disk(self) -> None:
+        if self.name not in self._engine.safety.off:
+            self._recorder.folder.wait()
+
+    def weights_are_finite(self) -> bool:
+        """Collective. It waits for the device."""
+        found = self._engine.safety.call(self.name, self._nonfinite_weights, on_failure=self.give_up)
+        return found is None
+
+    # The moments
+
+    def begin_update(self, update: Update) -> None:
+        if self._recorder.folder.earlier:  # their steps may be trained again, and the report must know
+            self._engine.events.note_attempt(update.first_step)
+        self._tracker.begin_update()
 
     def begin_batch(self, batch: Any, index: int) -> None:
-        trainer = self._trainer
-        for optimizer in set(trainer.optimizers) - self._hooked:
-            self._hooked.add(optimizer)
-            self._hooks.enter_context(skippable(optimizer, self._should_skip))
-        if self._stepped:
-            before = self._update.batches[0]["batch"] if self._update.batches else None
-            self._update = Update(logger_step(trainer), trainer.global_step, trainer.current_epoch, before=before)
-            self._update.communicates, self._stepped, self._losses = self._synced, False, []
-            if self._prompt:
-                self._buffers.save()
-        self._update.step = logger_step(trainer)
-        if self._policy.max_incidents:
-            self._update.keep(batch, index, trainer.strategy.root_device)
+        self._tracker.begin_batch(batch, index)
 
-    def saw_loss(self, loss: Tensor) -> None:
-        self._losses.append(local(loss.detach()))
-        self._update.true_units = units.is_set() or is_a(self._trainer.strategy, "GridStrategy")
+    def after_backward(self, loss: Tensor | None) -> None:
+        self._tracker.after_backward(loss)
 
-    def check(self, optimizer: Optimizer) -> None:
-        trainer, self._stepped = self._trainer, True
-        if self._decided.get(optimizer, (None,))[0] == trainer.global_step:  # LBFGS is evaluating again
-            return
-        reading = Reading.shared(trainer, self._layout, optimizer, parameters_of(optimizer), histogram=False)
-        grads, others = (
-            reading.tally(lambda parameter: self._names.get(parameter, "(outside the module)")),
-            Tally[str](),
-        )
-        scale = loss_scale(scaler) if (scaler := scaler_of(trainer)) else None
-        others.add([("loss", loss) for loss in self._losses] + ([] if scale is None else [("scale", scale)]))
-        self._losses = []
-        copy = HostCopy([*grads.tensors(), *others.tensors()])
-        self._unread.append(_Check(self._update, trainer.optimizers.index(optimizer), grads, others, copy))
-        skip = False
-        while self._unread and (self._prompt or self._can_read()):
-            skip = self._judge(self._unread.popleft())
-        self._decided[optimizer], self._skipped = (trainer.global_step, skip), self._skipped or skip
+    def begin_step(self, step: OptimizerStep) -> None:
+        """An optimizer such as SAM moves the weights along the gradient that it finds, before it runs its closure."""
+        if step.has_closure and self._prompt and not self._loop.reports_backward and self._loop.scaler is None:
+            norm = step.early.tally(lambda _: "").table().global_norm if step.early else 0.0
+            if not all(math.isfinite(theirs) for (theirs,) in self._host.numbers([norm])):
+                self._check(step, step.early)
 
-    def _can_read(self) -> bool:
-        return self._unread[0].copy.ready if self._peers.size == 1 else len(self._unread) > _LAG
+    def before_update(self, step: OptimizerStep) -> None:
+        if self._judged is not step:
+            edited = self._loop.edits_gradients(step.optimizer) or not self._loop.clips  # clipping makes no NaN
+            self._check(step, step.unclipped, self._engine.used_gradients(step) if edited else None)
 
-    def _should_skip(self, optimizer: Optimizer) -> bool:
-        self.check(optimizer)  # in case it steps behind Lightning's back
-        return self._decided[optimizer][1]
-
-    def _judge(self, check: _Check) -> bool:
-        """Returns whether to skip the step."""
-        table, others = check.grads.table(check.copy), check.others.table(check.copy).summaries()
-        self._recent.add(check.update.step, table)
-        bad_loss = "loss" in others and others["loss"].nonfinite > 0
-        scale = others["scale"].abs_max if "scale" in others else math.nan
-        norms, bad_losses, (scale, *_) = zip(*self._peers.numbers([table.global_norm, bad_loss, scale]), strict=True)
-        known_scale = None if math.isnan(scale) else scale
-        verdict = judge(self._detector(check.optimizer), math.hypot(*norms), not any(bad_losses), known_scale)
-        if verdict is None:
-            self._skips[check.optimizer], self._repeats[check.optimizer] = 0, []
-            return False
-        # A pipeline's stages all know the loss, but only the last one computed it.
-        ranks = [r for r, bad in enumerate(bad_losses) if bad and self._layout.stage_of(r) == self._layout.stages - 1]
-        return self._act(check, verdict, ranks if self._peers.size > 1 else [], known_scale)
-
-    def _act(self, check: _Check, verdict: Verdict, ranks: list[int], scale: float | None) -> bool:
-        action = self._policy.on_spike if verdict.kind == "spike" else self._policy.on_nonfinite
-        skips = self._skips[check.optimizer] = self._skips.get(check.optimizer, 0) + 1 if action != "report" else 0
-        if action == "stop":
-            self.stop_reason = f"the guard stopped the run at step {check.update.step}: {verdict}."
-        elif skips >= self._policy.max_skips:
-            action = "stop"
-            self.stop_reason = (
-                f"the guard stopped the run after skipping {skips} steps in a row, up to step {check.update.step}: "
-                f"{verdict}. Replay the first of these incidents to find the cause."
-            )
-        repeats = self._repeats.setdefault(check.optimizer, [])
-        if action == "stop" or repeats.count(verdict.kind) < _MOST_REPEATS:
-            repeats.append(verdict.kind)
-            facts = {"scale": scale, "optimizer": check.optimizer}
-            with self._buffers.as_saved(self._model) if self._prompt else contextlib.nullcontext():
-                model = self._model if self._prompt else None
-                incident = self._recorder.record(verdict, action, ranks, check.update, self._recent, facts, model)
-            self._incidents.append(incident)
-        return action != "report"
+    def end_step(self, step: OptimizerStep) -> None:
+        if self._judged is not step:  # a scaler left it out
+            self._check(step, step.unclipped)
+        if step.applied:
+            self._last_applied = self._engine.step
+        self._judged = None
 
     def end_batch(self) -> None:
-        if self._skipped:
+        if self._must_restore and self._buffers:
             self._buffers.restore()
-        self._skipped, self._decided = False, {}
+        self._must_restore = False
+        self._tracker.end_batch()
 
-    def finish(self) -> None:
-        while self._unread:
+    def on_exception(self, error: Exception) -> None:
+        """The other ranks know nothing of it, so this one records it as if it were alone."""
+        layout, evidence = self._loop.layout, self._tracker.evidence
+        whole_step_is_here = layout.stages == 1 and not layout.sharded and not evidence.communicates
+        if self._tracker.in_batch and whole_step_is_here and not isinstance(error, _NOT_THE_STEPS_FAULT):
+            recorder = self._recorder if layout.size == 1 else self._new_recorder(HostGroup(0, 1, None), Layout())
+            verdict, ranks = Verdict("exception", detail=f" {describe(error).rstrip('.')}"), [layout.rank]
+            case = Case(verdict, "stop", "The run ends.", evidence, ranks if layout.size > 1 else [])
+            case.facts = self._facts | {"scale": None, "optimizer": 0}
+            self.incidents.append(recorder.record(case))
+
+    def finish(self, failed: bool) -> None:
+        while self._unread and not failed:
             self._judge(self._unread.popleft())
+        if not failed and (names := self._nonfinite_weights()) is not None and not self._weights_explained:
+            case = Case(self._weights_verdict(), "report", "The run is over.", self._tracker.evidence, layers=names)
+            case.facts = self._facts | {"scale": None, "optimizer": 0}
+            self.incidents.append(self._recorder.record(case))
 
     def close(self, failed: bool) -> None:
         self._hooks.close()
-        self._recorder.close()
         if not failed:
-            self._peers.close()
+            self._host.close()
+
+    def give_up(self) -> None:
+        self.reads_gradients = False
+        self._host.fail_next_numbers()
+        log.error(
+            "gradlight: THE GUARD NO LONGER PROTECTS THIS RUN. From here on, a bad step is applied like any other."
+        )
+
+    # Judging
+
+    def _check(self, step: OptimizerStep, gradients: Reading | None, used: Reading | None = None) -> None:
+        if reason := self._engine.safety.off.get(READING):
+            raise RuntimeError(f"it cannot read the gradients: {reason}")
+        self._judged, name_of = step, self._engine.name_of
+        evidence, loss = self._tracker.at_step()
+        others: Tally[str] = Tally()
+        scale = loss_scale(scaler) if (scaler := self._loop.scaler) else None
+        others.add((name, value) for name, value in (("loss", loss), ("scale", scale)) if value is not None)
+        grads = gradients.tally(name_of) if gradients else Tally[str]()
+        edited = used.tally(name_of) if used and used is not gradients else Tally[str]()
+        self._unread.append(
+            _Check(step, evidence, grads, edited, self._buffers.read() if self._buffers else Tally(), others)
+        )
+        while self._unread and (self._prompt or self._can_read()):
+            self._judge(self._unread.popleft())
+
+    def _can_read(self) -> bool:
+        return self._unread[0].copy.ready if self._host.size == 1 else len(self._unread) > _LAG
+
+    def _judge(self, check: _Check) -> None:
+        index, layout = check.step.index, self._loop.layout
+        grads, used = check.grads.table(check.copy), check.used.table(check.copy)
+        others = check.others.table(check.copy).summaries()
+        self._recorder.recent.add(check.evidence.step, grads)
+        poisoned = self._buffers.poisoned(check.buffers.table(check.copy)) if self._buffers and check.buffers else []
+        spoiled = (
+            [name for name, summary in used.summaries().items() if summary.nonfinite]
+            if math.isnan(used.global_norm)
+            else []
+        )
+        own = Numbers(
+            grads.global_norm,
+            "loss" in others and others["loss"].nonfinite > 0,
+            bool(poisoned),
+            bool(spoiled),
+            others["scale"].abs_max if "scale" in others else math.nan,
+        )
+        ranks = [Numbers(*row) for row in self._host.numbers(own)]
+        verdict = judge(self._detectors.setdefault(index, SpikeDetector(self._policy.spike_factor)), ranks)
+        if verdict is None:
+            del self._skips[index]
+            self._repeats = Counter({key: count for key, count in self._repeats.items() if key[0] != index})
+            return
+        action = self._policy.on_spike if verdict.kind == "spike" else self._policy.on_nonfinite
+        case = Case(verdict, action, _OUTCOMES[action], check.evidence)
+        case.facts = self._facts | {"scale": None if math.isnan(own.scale) else own.scale, "optimizer": index}
+        if verdict.kind == "nonfinite_buffer":
+            case.layers, culprits = poisoned, [at for at, rank in enumerate(ranks) if rank.bad_buffer]
+        else:  # a pipeline's stages all know the loss, but only the last one computed it
+            case.layers = spoiled if verdict.detail else []
+            culprits = [
+                at for at, rank in enumerate(ranks) if rank.bad_loss and layout.stage_of(at) == layout.stages - 1
+            ]
+        case.ranks = culprits if layout.size > 1 else []
+        self._act(check.step, case)
+
+    def _nonfinite_weights(self) -> list[str] | None:
+        """This rank's, or None if no rank has any."""
+        names = self._weights.nonfinite()
+        return names if any(count for (count,) in self._host.numbers([len(names)])) else None
+
+    def _weights_verdict(self) -> Verdict:
+        self._weights_explained = True
+        if self._last_applied is None:
+            return Verdict("nonfinite_weights", detail=", though no update has been applied yet")
+        advice = ""
+        if self._loop.precision == "16-true":
+            advice = " (in float16, Adam's eps rounds to zero: use mixed precision or bf16)"
+        return Verdict(
+            "nonfinite_weights", detail=f" after the optimizer's update at step {self._last_applied}{advice}"
+        )
+
+    # Acting
+
+    def _act(self, step: OptimizerStep, case: Case) -> None:
+        at, stop = case.evidence.step, f"the guard stopped the run at step {case.evidence.step}"
+        if case.verdict.kind != "spike" and not self._weights_explained:
+            if self._prompt and (names := self._nonfinite_weights()) is not None:
+                case.verdict, case.layers, case.ranks = self._weights_verdict(), names, []
+                if case.action != "report":
+                    case.action, case.outcome = "stop", "No skip can mend them, so the run stops."
+            self._weights_explained |= case.action == "report" and self._loop.scaler is None
+        self._skips[step.index] = 0 if case.action == "report" else self._skips[step.index] + 1
+        if case.action == "stop":
+            self.stop_reason = f"{stop}: {case.verdict}."
+        elif (skips := self._skips[step.index]) >= self._policy.max_skips:
+            case.action, case.outcome = "stop", _OUTCOMES["stop"]
+            self.stop_reason = (
+                f"the guard stopped the run after skipping {skips} steps in a row, up to step {at}: {case.verdict}. "
+                "Replay the first of these incidents to find the cause."
+            )
+        if case.action != "report":
+            step.skip = self._must_restore = True
+            self._engine.stop_reason = self.stop_reason if case.action == "stop" else self._engine.stop_reason
+        elif self._loop.scaler and not math.isfinite(case.verdict.norm):
+            case.outcome = "The loss scaler left the step out."
+        if step.skip and case.verdict.kind == "nonfinite_loss" and (scaler := self._loop.scaler):
+            forget_overflow(scaler, step.optimizer)  # a bad batch says nothing about the scale
+        self._repeats[step.index, case.verdict.kind] += 1
+        if case.action == "stop" or self._repeats[step.index, case.verdict.kind] <= _MOST_REPEATS:
+            self.incidents.append(self._recorder.record(case))
+
+
+_NOT_THE_STEPS_FAULT = (CommError, MemoryError, torch.OutOfMemoryError, torch.distributed.DistError)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -9,28 +10,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradlight.autograd.pytree import class_name, imported_class
+from gradlight.autograd.pytree import AttributeDict, Items, class_name, fold, imported_class
 
 _KIND = "gradlight.kind"
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
 def pack(value: Any) -> Any:
     """Raises TypeError for what cannot be stored."""
+    return fold(value, _packed_leaf, _packed_container)
+
+
+def _packed_leaf(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.detach().as_subclass(Tensor).to("cpu", copy=True)  # a view would bring its whole storage
+        if value.is_nested or type(value) not in (Tensor, torch.nn.Parameter):
+            value = _plain(value)
+        return value.detach().to("cpu", copy=True)  # a view would bring its whole storage
     if isinstance(value, np.ndarray):
-        return {_KIND: "array", "parts": torch.from_numpy(value.copy())}
+        return {_KIND: "array", "parts": torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))}
     if isinstance(value, np.generic):
         value = value.item()
-    if type(value) in (type(None), bool, int, float, complex, str, bytes):
-        return value
+    if type(value) not in _PLAIN:
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if tensor.is_nested:
+        raise TypeError("it holds a nested tensor")
+    return tensor.as_subclass(Tensor)
+
+
+def _packed_container(value: Any, _: Items, items: Items) -> Any:
     parts: Any
-    if isinstance(value, Mapping):
-        parts = {pack(key): pack(part) for key, part in value.items()}
-    elif isinstance(value, tuple | list):
-        parts = (tuple if isinstance(value, tuple) else list)(map(pack, value))
-    elif dataclasses.is_dataclass(type(value)):
-        parts = {field.name: pack(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping) or dataclasses.is_dataclass(type(value)):
+        parts = {pack(key): part for key, part in items}
+    elif isinstance(value, tuple | list | set | deque):
+        parts = (type(value) if type(value) is set else tuple if isinstance(value, tuple) else list)(
+            p for _, p in items
+        )
     else:
         raise TypeError(f"it holds a {type(value).__name__}")
     return parts if type(value) is type(parts) else {_KIND: class_name(value), "parts": parts}
@@ -57,16 +75,7 @@ def unpack(value: Any) -> Any:
         return made
     if issubclass(kind, tuple):
         return tuple.__new__(kind, parts)
-    return _Attributes(parts) if issubclass(kind, Mapping) else parts
-
-
-class _Attributes(dict[Any, Any]):
-    """Stands in for a mapping of another class, such as a tokenizer's, whose items may be read as attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+    return AttributeDict(parts) if issubclass(kind, Mapping) else parts
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

@@ -1,211 +1,190 @@
 """Turns a bad step into a log message, an entry in TensorBoard, and a folder."""
 
-import contextlib
 import dataclasses
 import html
 import logging
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import shlex
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import lightning.pytorch as pl
-from torch import nn
+from torch import Tensor
 
-from gradlight.autograd.names import named_modules, unwrapped
+from gradlight.autograd.names import named_modules
 from gradlight.autograd.pytree import map_tensors
-from gradlight.autograd.state import State
+from gradlight.engine.engine import Engine
 from gradlight.engine.host_group import HostGroup, collect
-from gradlight.engine.layout import Layout, whole
-from gradlight.engine.worker import Worker
+from gradlight.engine.layout import Layout
 from gradlight.events import encoding, tags
 from gradlight.events.text import listed
-from gradlight.guard import storage
-from gradlight.guard.evidence import RecentNorms, Update, most_involved, nbytes
-from gradlight.guard.packing import pack
+from gradlight.guard.buffers import Buffers
+from gradlight.guard.evidence import Evidence, RecentNorms, most_involved, nbytes
+from gradlight.guard.folder import IncidentFolder
+from gradlight.guard.incident import Incident
+from gradlight.guard.options import Policy
+from gradlight.guard.snapshot import Snapshot
 from gradlight.guard.verdict import Verdict
-from gradlight.integrations.lightning._compat import is_a
-from gradlight.integrations.lightning.destination import Events
+from gradlight.guard.weights import Weights
 
 log = logging.getLogger(__name__)
-_DONE = {
-    "skip": "The step was skipped.",
-    "stop": "The step was skipped, and the run stops.",
-    "report": "It was applied.",
-}
+
+RECORDING, ANNOUNCING = "the recording of incidents", "the guard's entries in TensorBoard"
 
 
 @dataclass
-class Incident:
-    """A bad step. `step` is on TensorBoard's x-axis. `path` is None if it was not saved."""
+class Case:
+    """A bad step as one rank knows it."""
 
-    step: int
-    kind: str  # nonfinite_loss, nonfinite_gradient, scale_collapse or spike
+    verdict: Verdict
     action: str
+    outcome: str  # a sentence on what became of the step
+    evidence: Evidence
+    ranks: list[int] = field(default_factory=list)
+    layers: list[str] = field(default_factory=list)  # where the gradients do not tell
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def incident(self, layers: list[str]) -> Incident:
+        step, where = self.evidence.step, f" on rank {listed(self.ranks)}" if self.ranks else ""
+        message = f"step {step}: {self.verdict}{where}. {self.outcome}"
+        if layers:
+            message += f" Most involved: {listed(layers)}."
+        return Incident(step, self.verdict.kind, self.action, layers, self.ranks, message)
+
+
+class _Share(NamedTuple):
+    """What rank 0 needs of each rank to decide what is kept."""
+
+    recent: RecentNorms
     layers: list[str]
-    ranks: list[int]  # where that is known
-    message: str
-    path: Path | str | None = None  # a string for a remote folder
+    batch_bytes: int
+    weight_bytes: tuple[int, int] | None  # of all weights, and without the frozen ones
+    communicates: bool
+    in_eval: list[str]
+    signature: list[float]
 
 
 class Recorder:
-    """`record` is collective. Rank 0 writes from a thread, so no rank waits for the disk."""
+    """`record` is collective. Whatever may fail in it runs inside `HostGroup.combine`, and so fails on all ranks.
+
+    Args:
+        buffers: None if the guard learns of a bad step too late to save the weights from before it.
+    """
 
     def __init__(
-        self, trainer: pl.Trainer, layout: Layout, peers: HostGroup, dirpath: str, max_incidents: int, max_bytes: int
+        self, engine: Engine, host: HostGroup, layout: Layout, policy: Policy, weights: Weights, buffers: Buffers | None
     ) -> None:
-        self._trainer, self._layout, self._peers = trainer, layout, peers
-        self._dirpath, self._max_incidents, self._max_bytes = dirpath, max_incidents, max_bytes
-        self._names: list[str] = []
-        with contextlib.suppress(Exception):  # a folder that cannot be listed fails again, and is reported, later
-            self._names = storage.stored_names(dirpath) if peers.rank == 0 else []
-        self._events: Events | None = None
-        self._disk: Worker | None = None
+        assert policy.dirpath is not None
+        self._engine, self._host, self._layout, self._policy = engine, host, layout, policy
+        self._weights, self._buffers = weights, buffers
+        self.recent = RecentNorms()
+        self.folder = IncidentFolder(policy.dirpath, policy.max_incidents)
 
-    def record(
-        self,
-        verdict: Verdict,
-        action: str,
-        ranks: list[int],
-        update: Update,
-        recent: RecentNorms,
-        facts: dict[str, Any],
-        model: nn.Module | None,
-    ) -> Incident:
-        """`model` is as it was before the step, or None if that is no longer known."""
-        first_replica = self._layout.replica == 0 and self._layout.rank % self._layout.shards == 0
-        weights = {} if model is None else _state_dict(model)
-        in_eval = [name for name, part in named_modules(self._trainer.lightning_module) if not part.training]
-        own = recent, nbytes(update.batches), nbytes(weights) * first_replica, update.communicates, in_eval
-
-        def decide(parts: list[Any]) -> tuple[Incident, dict[str, Any]]:
-            recents, batch_bytes, weight_bytes, communicates, modes = zip(*parts, strict=True)
-            norms = RecentNorms.merged(list(recents))
-            layers = most_involved(norms)
-            where = f" on rank {listed(ranks)}" if ranks else ""
-            message = (
-                f"step {update.step}: {verdict}{where}. {_DONE[action]} Most involved: {listed(layers) or 'no layer'}."
-            )
-            incident = Incident(
-                update.step, verdict.kind, action, layers, ranks, message, self._place(update.step, verdict)
-            )
-            room = self._max_bytes - nbytes(norms)
-            return incident, {
-                "batches": sum(batch_bytes) <= room,
-                "weights": model is not None and sum(batch_bytes) + sum(weight_bytes) <= room,
-                "communicates": any(communicates),
-                "in_eval": sorted(set().union(*modes)),
-                "recent": norms,
-            }
-
-        incident, plan = self._peers.combine(own, decide)
-        notes = []
-        if incident.path is not None:
-            weights = (
-                map_tensors(whole, weights) if plan["weights"] else {}
-            )  # every rank takes part in gathering shards
-            files = self._own_files(update, model, plan["batches"], weights if first_replica else {})
-            parts = collect(files, self._peers.group)
-            notes = [note for _, note in parts if note][:1] + ["The weights were left out."] * (not plan["weights"])
-            summary = self._summary(incident, verdict, update) | facts | plan
-            self._write(incident, summary, {name: data for files, _ in parts for name, data in files.items()})
-        self._announce(incident, verdict, notes)
+    def record(self, case: Case) -> Incident:
+        self._host.numbers([])  # raises if another rank's guard has given up
+        safely = self._engine.safety.call
+        incident, notes = safely(RECORDING, self._keep, case) or (case.incident(case.layers), ["It is not kept."])
+        if self._host.rank == 0:
+            text = " ".join([incident.message, *notes])
+            log.warning("gradlight: %s", text)
+            safely(ANNOUNCING, self._announce, incident, case, text)
         return incident
 
-    def _place(self, step: int, verdict: Verdict) -> Path | str | None:
-        # Spikes may fill only half of the places, so that there is room for the NaN that ends a run.
-        spikes = sum("_spike" in name for name in self._names)
-        if len(self._names) >= self._max_incidents or (verdict.kind == "spike" and 2 * spikes >= self._max_incidents):
-            return None
-        name = f"step_{step:06}_{verdict.kind}"
-        self._names.append(f"{name}_{len(self._names)}" if name in self._names else name)
-        return f"{self._dirpath}/{self._names[-1]}" if "://" in self._dirpath else Path(self._dirpath, self._names[-1])
+    def _keep(self, case: Case) -> tuple[Incident, list[str]]:
+        snapshots: list[Snapshot] = []
+        files: list[Any] = []
+        incident, plan = self._host.combine(lambda: self._share(case, snapshots), lambda ranks: self._plan(case, ranks))
+        if incident.path is None:
+            return incident, ["It is not kept (max_incidents)."]
+        where = f"To find its origin: {self._replay_call(case, str(incident.path))}"
+        if plan is None:
+            return incident, [f"An earlier attempt had the same one. {where}"]
+        with_frozen, first = plan["frozen_weights"], self._layout.first_copy
+        weights = snapshots[0].gathered(with_frozen, keep=first) if plan["weights"] else {}
 
-    def _own_files(
-        self, update: Update, model: nn.Module | None, batches: bool, weights: dict[str, Any]
-    ) -> tuple[dict[str, bytes], str | None]:
-        rank, note = self._layout.rank, None
-        content: dict[str, Any] = {}
-        try:
-            if not batches:
-                raise TypeError(f"it is larger than max_bytes={self._max_bytes}")
-            content = update.packed()
-        except (TypeError, RuntimeError) as error:
-            content["unsaved"] = str(error)
-            note = f"Rank {rank}'s batch could not be saved, as {error}."
-        states = named_modules(model) if model is not None else ()
-        content["states"] = {name: pack(state.get_extra_state()) for name, state in states if isinstance(state, State)}
-        files = {f"rank_{rank}.pt": storage.serialized(content)}
-        if weights:
-            storable = {}
-            for name, value in weights.items():
-                with contextlib.suppress(TypeError):  # a module's extra state may be anything
-                    storable[name] = value.cpu() if hasattr(value, "cpu") else pack(value)
-            files[f"weights_{self._layout.stage_of(rank)}.pt"] = storage.serialized(storable)
-        return files, note
+        def copy_to_host() -> str | None:
+            self.folder.wait()  # so that only one incident's weights are in memory
+            content, note = self._rank_file(case.evidence, plan["batches"])
+            content["states"] = snapshots[0].states if snapshots else {}
+            files.append((content, map_tensors(_on_host, weights) if first and plan["weights"] else None))
+            return note
 
-    def _summary(self, incident: Incident, verdict: Verdict, update: Update) -> dict[str, Any]:
-        trainer, layout = self._trainer, self._layout
-        layers = getattr(trainer.lightning_module, "_layers", None) if layout.stages > 1 else None
-        return {
-            "format": storage.FORMAT,
-            "version": storage.FORMAT_VERSION,
-            **dataclasses.asdict(incident) | {"path": None},
+        notes = self._host.combine(copy_to_host, lambda ranks: [note for note in ranks if note][:1])
+        if parts := collect(files[0], self._host.group):
+            stages = {self._layout.stage_of(rank): own for rank, (_, own) in enumerate(parts) if own is not None}
+            self.folder.write(incident, plan, dict(enumerate(content for content, _ in parts)), stages)
+        if not with_frozen:
+            notes.append(f"The {'frozen ' if plan['weights'] else ''}weights were left out.")
+        return incident, [*notes, where]
+
+    def _share(self, case: Case, snapshots: list[Snapshot]) -> _Share:
+        model, evidence, weight_bytes = self._engine.loop.model, case.evidence, None
+        if self._buffers and self._policy.max_incidents:
+            with self._buffers.as_saved():
+                snapshots.append(snapshot := Snapshot(model))
+            weight_bytes = (snapshot.nbytes(True), snapshot.nbytes(False)) if self._layout.first_copy else (0, 0)
+        in_eval = [name for name, part in named_modules(model) if not part.training]
+        signature = [self._weights.norm(), *evidence.signature()]
+        return _Share(
+            self.recent, case.layers, evidence.nbytes, weight_bytes, evidence.communicates, in_eval, signature
+        )
+
+    def _plan(self, case: Case, ranks: list[_Share]) -> tuple[Incident, dict[str, Any] | None]:
+        """The incident, and the content of its incident.pt if that is to be written."""
+        recent, verdict, layout = RecentNorms.merged([rank.recent for rank in ranks]), case.verdict, self._layout
+        layers = list(dict.fromkeys(name for rank in ranks for name in rank.layers))[:5]
+        incident = case.incident(layers if layers or verdict.kind == "exception" else most_involved(recent))
+        name, signature = f"step_{incident.step:06}_{verdict.kind}", [x for rank in ranks for x in rank.signature]
+        if layout.rank != self._engine.loop.layout.rank:
+            name += f"_rank_{self._engine.loop.layout.rank}"
+        if twin := self.folder.twin(name, signature):
+            return dataclasses.replace(incident, path=twin), None
+        room = self._policy.max_bytes - nbytes(recent) - sum(rank.batch_bytes for rank in ranks)
+        sizes = [rank.weight_bytes for rank in ranks if rank.weight_bytes]
+        summary = {
+            **dataclasses.asdict(incident),
+            **case.evidence.facts,
+            **case.facts,
             "norm": verdict.norm,
             "usual_norm": verdict.usual,
-            "global_step": update.global_step,
-            "epoch": update.epoch,
-            "length": {name: getattr(trainer, name) for name in ("max_steps", "max_epochs", "num_training_batches")},
-            "true_units": update.true_units,
-            "precision": str(trainer.precision),
-            "device": trainer.strategy.root_device.type,
-            "accumulate": trainer.accumulate_grad_batches,
+            "true_units": case.evidence.true_units,
+            "precision": self._engine.loop.precision,
+            "device": self._engine.loop.device.type,
+            "accumulate": self._engine.loop.accumulate,
             "layout": {"stages": layout.stages, "replicas": layout.replicas, "shards": layout.shards},
-            "microbatches": trainer.strategy.microbatches if is_a(trainer.strategy, "GridStrategy") else 1,  # type: ignore[attr-defined]
-            "stage_of": layers.stage_of if layers else {},
+            "batches": room >= 0,
+            "weights": bool(sizes) and sum(trained for _, trained in sizes) <= room,
+            "frozen_weights": bool(sizes) and sum(everything for everything, _ in sizes) <= room,
+            "communicates": any(rank.communicates for rank in ranks),
+            "in_eval": sorted({name for rank in ranks for name in rank.in_eval}),
+            "recent": recent,
+            "signature": signature,
         }
+        return dataclasses.replace(incident, path=self.folder.reserve(name)), summary
 
-    def _write(self, incident: Incident, summary: dict[str, Any], files: dict[str, bytes]) -> None:
-        def write() -> None:
-            try:
-                storage.write(str(incident.path), files | {storage.SUMMARY: storage.serialized(summary)})
-            except Exception as error:  # each file system has errors of its own
-                log.warning("gradlight: could not save %s (%s). Training goes on.", incident.path, error)
-                incident.path = None
+    def _rank_file(self, evidence: Evidence, fits: bool) -> tuple[dict[str, Any], str | None]:
+        try:
+            if not fits:
+                raise TypeError(f"it is larger than max_bytes={self._policy.max_bytes}")
+            return evidence.packed(), None
+        except (TypeError, RuntimeError) as error:
+            return {
+                "unsaved": str(error)
+            }, f"Rank {self._engine.loop.layout.rank}'s batch could not be saved, as {error}."
 
-        if self._peers.rank == 0:
-            self._disk = self._disk or Worker("gradlight-incidents")
-            self._disk.submit(write)
-
-    def _announce(self, incident: Incident, verdict: Verdict, notes: list[str]) -> None:
-        if self._peers.rank > 0:
-            return
-        path = incident.path
-        text = " ".join(
-            [incident.message, *notes, f"It is kept in {path}" if path else "It is not kept (max_incidents)."]
+    def _replay_call(self, case: Case, path: str) -> str:
+        """The command can rebuild a model only from train.py's config."""
+        return (
+            f"gradlight replay {shlex.quote(path)}" if "config" in case.facts else self._engine.loop.replay_call(path)
         )
-        log.warning("gradlight: %s", text)
+
+    def _announce(self, incident: Incident, case: Case, text: str) -> None:
         # TensorBoard keeps only a sample of each tag's entries, so every incident has a tag of its own.
         entry = encoding.text(f"incidents/step_{incident.step}_{incident.kind}", f"<p>{html.escape(text)}</p>", "text")
-        sizes = {"norm": verdict.norm, "usual_norm": verdict.usual} if verdict.usual else {}
-        note = encoding.note(tags.INCIDENT, dataclasses.asdict(incident) | {"path": path and str(path)} | sizes)
-        self._events = self._events or Events.open(self._trainer)
-        self._events.write(encoding.event(incident.step, entry + note))
-
-    def close(self) -> None:
-        if self._disk and not self._disk.close(timeout=120):
-            log.warning("gradlight: gave up waiting for an incident to be saved in %s.", self._dirpath)
-        if self._events:
-            self._events.close()
+        path = incident.path and str(incident.path)
+        content = dataclasses.asdict(incident) | {"path": path, "replay": path and self._replay_call(case, path)}
+        if case.verdict.usual:
+            content |= {"norm": case.verdict.norm, "usual_norm": case.verdict.usual}
+        self._engine.events.write(encoding.event(incident.step, entry + encoding.note(tags.INCIDENT, content)))
 
 
-def plain_keys(model: nn.Module) -> dict[str, str]:
-    """Each key of the state_dict, as it would be without compile and checkpoint wrappers."""
-    paths = {id(module): path for path, module in model.named_modules()}
-    names = {paths[id(unwrapped(module))]: name for name, module in named_modules(model)}
-    parts = {key: key.rpartition(".") for key in model.state_dict()}
-    return {key: ".".join(filter(None, [names.get(path, path), own])) for key, (path, _, own) in parts.items()}
-
-
-def _state_dict(model: nn.Module) -> dict[str, Any]:
-    keys = plain_keys(model)
-    return {keys[key]: value for key, value in model.state_dict().items()}
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)

@@ -2,11 +2,14 @@
 
 incident.pt      the format's version, the step, its layout and precision, and recent per-layer norms
 rank_R.pt        that rank's batches, each with the random state before it, and its `State`s
-weights_S.pt     the state_dict of pipeline stage S before the step, unless it was past the size limit
+weights_S.pt     the state_dict of pipeline stage S before the step, or as much as fits the size limit
+
+Since version 2, a weight that an incident beside this one already holds is not stored again. `borrowed` in
+incident.pt says where it is, and `digests` lists the weights that are here for others to borrow.
 """
 
 import contextlib
-import io
+import hashlib
 import os
 import posixpath
 from collections.abc import Mapping
@@ -14,14 +17,11 @@ from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
+from torch import Tensor
 
-FORMAT, FORMAT_VERSION = "gradlight incident", 1
+FORMAT, FORMAT_VERSION = "gradlight incident", 2
 SUMMARY = "incident.pt"
-
-
-def serialized(value: Any) -> bytes:
-    torch.save(value, buffer := io.BytesIO())
-    return buffer.getvalue()
+_LEAST_SHARED_BYTES = 4096
 
 
 def stored_names(dirpath: str) -> list[str]:
@@ -30,14 +30,47 @@ def stored_names(dirpath: str) -> list[str]:
     return [name for name in names if name.startswith("step_")]
 
 
-def write(folder: str, files: Mapping[str, bytes]) -> None:
+def _digest(value: Any) -> str | None:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_quantized:
+        return None
+    if value.nbytes < _LEAST_SHARED_BYTES:
+        return None
+    digest = hashlib.sha256(f"{value.dtype} {value.shape}".encode())
+    digest.update(value.contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _held_weights(dirpath: str) -> dict[str, tuple[str, int, str]]:
+    """For each digest, the incident, stage and key that have it."""
+    held: dict[str, tuple[str, int, str]] = {}
+    for name in stored_names(dirpath):
+        with contextlib.suppress(ValueError):  # nothing is borrowed from a damaged incident
+            digests = Stored(f"{dirpath}/{name}").summary.get("digests", {})
+            held |= {digest: (name, *place) for digest, place in digests.items()}
+    return held
+
+
+def write(folder: str, summary: dict[str, Any], ranks: Mapping[int, Any], stages: Mapping[int, dict[str, Any]]) -> None:
     """The folder appears whole or not at all."""
+    held, digests, borrowed = _held_weights(posixpath.dirname(folder.replace(os.sep, "/")) or "."), {}, {}
+    files = {f"rank_{rank}.pt": content for rank, content in ranks.items()}
+    for stage, weights in stages.items():
+        own = files[f"weights_{stage}.pt"] = {}
+        for key, value in weights.items():
+            if (digest := _digest(value)) in held:
+                borrowed[key] = held[digest]
+                continue
+            own[key] = value
+            if digest:
+                digests[digest] = stage, key
+    files[SUMMARY] = {"format": FORMAT, "version": FORMAT_VERSION, **summary, "digests": digests, "borrowed": borrowed}
     system, path = url_to_fs(folder)
     partial = f"{posixpath.dirname(path)}/.{posixpath.basename(path)}.partial"
     try:
         system.makedirs(partial, exist_ok=True)
-        for name, data in files.items():
-            system.pipe_file(f"{partial}/{name}", data)
+        for name, content in files.items():
+            with system.open(f"{partial}/{name}", "wb") as file:
+                torch.save(content, file)
         system.mv(partial, path, recursive=True)
     except Exception:
         with contextlib.suppress(Exception):
@@ -70,3 +103,20 @@ class Stored:
                 f"{self.folder} is damaged or not an incident: {name} is missing, cut off or of another kind "
                 f"({type(error).__name__})."
             ) from error
+
+    def weights(self) -> dict[str, Any]:
+        """Of all stages, with those that other incidents hold."""
+        stages = range(self.summary["layout"]["stages"])
+        weights = {key: value for stage in stages for key, value in self.load(f"weights_{stage}.pt").items()}
+        lent: dict[tuple[str, int], dict[str, Any]] = {}
+        for key, (name, stage, their_key) in self.summary.get("borrowed", {}).items():
+            if (name, stage) not in lent:
+                lent[name, stage] = self._sibling(name).load(f"weights_{stage}.pt")
+            weights[key] = lent[name, stage][their_key]
+        return weights
+
+    def _sibling(self, name: str) -> "Stored":
+        path = f"{posixpath.dirname(self._path)}/{posixpath.basename(name)}"
+        if not self._system.isdir(path):
+            raise ValueError(f"{self.folder} shares its weights with the incident {name}. Put that folder beside it.")
+        return Stored(self._system.unstrip_protocol(path) if "://" in self.folder else path)

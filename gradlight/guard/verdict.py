@@ -1,6 +1,7 @@
 """Whether a step is bad, from numbers that every rank has, so that all decide alike."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradlight.diagnosis.spikes import SpikeDetector
@@ -10,27 +11,50 @@ COLLAPSED_SCALE = 1.0
 DESCRIPTIONS = {
     "nonfinite_loss": "the loss is not finite",
     "nonfinite_gradient": "the gradient is not finite",
+    "nonfinite_buffer": "the forward pass left NaN or Inf in a buffer",
+    "nonfinite_weights": "the weights are not finite",
     "scale_collapse": "the gradient overflows even with a loss scale below 1",
     "spike": "the gradient norm spiked",
+    "exception": "the step raised",
 }
+
+
+class Numbers(NamedTuple):
+    """What one rank knows of a step. They travel as floats."""
+
+    norm: float  # of its share of the gradient before clipping, or NaN if that is not finite
+    bad_loss: float = False
+    bad_buffer: float = False
+    spoiled: float = False  # whether the gradient that the optimizer is about to use is not finite
+    scale: float = math.nan  # the loss scale
 
 
 class Verdict(NamedTuple):
     kind: str
-    norm: float
+    norm: float = math.nan
     usual: float | None = None
+    detail: str = ""  # continues the description
 
     def __str__(self) -> str:
         numbers = f" to {self.norm:.3g}, from about {self.usual:.3g}" if self.usual else ""
-        return DESCRIPTIONS[self.kind] + numbers
+        return DESCRIPTIONS[self.kind] + numbers + self.detail
 
 
-def judge(spikes: SpikeDetector, norm: float, loss_is_finite: bool, scale: float | None) -> Verdict | None:
-    if not loss_is_finite:
+def judge(spikes: SpikeDetector, ranks: Sequence[Numbers]) -> Verdict | None:
+    norm, scale = math.hypot(*(rank.norm for rank in ranks)), ranks[0].scale
+    if any(rank.bad_loss for rank in ranks):
         return Verdict("nonfinite_loss", norm)
-    if math.isfinite(norm):
-        usual = spikes.spike(norm)
-        return None if usual is None else Verdict("spike", norm, usual)
-    if scale is None:
+    if not math.isfinite(norm) and math.isnan(scale):
         return Verdict("nonfinite_gradient", norm)
-    return Verdict("scale_collapse", norm) if scale < COLLAPSED_SCALE else None  # else a routine overflow
+    if not math.isfinite(norm) and scale < COLLAPSED_SCALE:
+        return Verdict("scale_collapse", norm)
+    if any(rank.bad_buffer for rank in ranks):
+        return Verdict("nonfinite_buffer", norm)
+    if not math.isfinite(norm):
+        return None  # a routine overflow, which the scaler deals with
+    if any(rank.spoiled for rank in ranks):
+        return Verdict(
+            "nonfinite_gradient", norm, detail=", though it was when backward ended: a hook or clipping did it"
+        )
+    usual = spikes.spike(norm)
+    return None if usual is None else Verdict("spike", norm, usual)

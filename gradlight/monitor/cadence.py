@@ -1,13 +1,27 @@
-"""Which steps are sampled."""
+"""Which updates are sampled."""
+
+from typing import NamedTuple
 
 _DEFAULT_HISTOGRAM_RATIO = 10
+
+
+class Plan(NamedTuple):
+    """What to measure in one update."""
+
+    sampled: bool = False
+    histograms: bool = False
+    overdue: bool = False  # it is sampled only in case an optimizer steps that the last sample missed
+
+    def __or__(self, other: "Plan") -> "Plan":
+        return Plan(*(mine or theirs for mine, theirs in zip(self, other, strict=True)))
 
 
 class Cadence:
     """The first step, and then those at which `self.log` would write: n - 1, 2n - 1, and so on.
 
-    Under manual optimization one update may span several steps of the x-axis. It is sampled if a due step
-    falls within it, judged by the length of the update before; a miss is made up for at the next.
+    Under manual optimization one update may span several steps of the x-axis. It is sampled if a due step falls
+    within it, judged by the length of the update before; a miss is made up for at the next. An optimizer that steps
+    only now and then, such as a GAN's generator's, is sampled at its first step after each due one.
     """
 
     def __init__(self, every: int, histogram_every: int | None) -> None:
@@ -15,19 +29,29 @@ class Cadence:
         self._histogram_every = every * _DEFAULT_HISTOGRAM_RATIO if histogram_every is None else histogram_every
         self._sampled: int | None = None
         self._histogram: int | None = None
-        self._began, self._length = 0, 1
+        self._length = 1
+        self._active: set[object] = set()  # the optimizers that have stepped since the last due step
+        self._missed: set[object] = set()
 
-    def begin(self, step: int) -> tuple[bool, bool]:
-        """Whether the update that begins at this step is sampled, and whether with histograms."""
-        self._began = step
+    def plan(self, step: int) -> Plan:
+        """For the update that begins at this step."""
 
         def due(every: int, last: int | None) -> bool:
-            return last is None or (every > 0 and (step + self._length) // every > (last + 1) // every)
+            return last is None or (step + self._length) // every > (last + 1) // every
 
-        histogram = self._histogram_every > 0 and due(self._histogram_every, self._histogram)
-        return histogram or due(self._every, self._sampled), histogram
+        histograms = self._histogram_every > 0 and due(self._histogram_every, self._histogram)
+        if histograms or due(self._every, self._sampled):
+            return Plan(sampled=True, histograms=histograms)
+        return Plan(True, self._histogram == self._sampled, overdue=True) if self._missed else Plan()
 
-    def end(self, step: int, sampled: bool, histogram: bool) -> None:
-        self._length = step - self._began + 1
-        self._sampled = step if sampled else self._sampled
-        self._histogram = step if histogram else self._histogram
+    def end(self, plan: Plan, first_step: int, step: int, stepped: set[object]) -> bool:
+        """Returns whether the update's sample is to be written."""
+        self._length = step - first_step + 1
+        if plan.sampled and not plan.overdue:
+            self._sampled, self._histogram = step, step if plan.histograms else self._histogram
+            self._active, self._missed = set(), self._active - stepped
+            return True
+        caught_up = bool(self._missed & stepped)
+        self._active |= stepped
+        self._missed -= stepped
+        return caught_up

@@ -1,118 +1,181 @@
-"""What a monitor does during one sampled update: which gradients it reads, and when."""
+"""Fills a sample during a sampled update, from the gradients, the taps and the signals."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlight.autograd._compat import after_backward, in_backward
+from gradlight.engine.client import OptimizerStep
 from gradlight.engine.layout import local, reduced
 from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.reading import Reading
 from gradlight.engine.units import unscale
-from gradlight.monitor.sample import Sample
-from gradlight.monitor.signals.base import Context, Signal
+from gradlight.monitor.cadence import Plan
+from gradlight.monitor.sample import PUBLIC, Sample
+from gradlight.monitor.signal import Signal, Step
+from gradlight.monitor.signals.base import BuiltInSignal, Context, part_name
 from gradlight.stats.tally import Tally
 
+CLIPPED_NORM, LOSS_AND_RATE = "the clipped norm", "the loss and the learning rate"
+_COUNTED_ALREADY = "\0"  # the label of a parameter that an earlier optimizer of this update holds too
 
-class Watch:
-    """Fills a `Sample`, from an update's first micro-batch until `finish`.
 
-    A parameter is read once, at the first step of an optimizer that holds it. LBFGS's later evaluations, and
-    the gradients that they send through the taps, are left out.
-    """
+class StepCollector:
+    """A parameter is read once, at the first step of an optimizer that holds it. LBFGS's later evaluations, and the
+    gradients that they send through the taps, are left out."""
 
-    def __init__(self, context: Context, signals: Sequence[Signal], histogram: bool, clipped_norm: bool) -> None:
-        self.sample = Sample(histogram)
+    def __init__(self, context: Context, signals: Sequence[Signal], plan: Plan, clipped_norm: bool) -> None:
+        self.plan = plan
         self._context, self._signals, self._clipped_norm = context, signals, clipped_norm
-        self._where = context.trainer, context.layout
-        self._unclaimed = Sample(histogram)  # taps since the last optimizer step
+        self._engine, self._loop = context.engine, context.engine.loop
         self._tap_scale: float | Tensor | None = None
-        self._read: dict[Tensor, None] = {}
-        self._readings: dict[Optimizer, tuple[list[Tensor], Reading]] = {}
-        self._updated: set[Optimizer] = set()
-        self._changed = bool(context.trainer.gradient_clip_val)
-        self._early: dict[Optimizer, Reading] = {}
-        self._touched: set[Optimizer] = set()
-        self._handles: list[Any] = []
-        if not context.trainer.lightning_module.automatic_optimization:
-            self._read_after_each_backward()
-        for signal in signals:
-            signal.begin(self.sample)
+        self._read: dict[Tensor, Optimizer] = {}
+        self._first_steps: dict[Optimizer, OptimizerStep] = {}
+        self._shown: dict[str, Tensor] = {}  # the parameters of the step in progress, as signals see them
+        self._hooks = contextlib.ExitStack()
+        context.sample, context.pending = Sample(), Sample()
+        for signal in self._overriding("hooks"):
+            self._call(signal, self._install, signal)
 
-    def _read_after_each_backward(self) -> None:
-        """Under manual optimization users clip before any hook of Lightning's, and may skip its backward."""
+    def close(self) -> None:
+        self._hooks.close()
+        self._context.sample, self._context.pending = Sample(), Sample()
 
-        def read() -> None:
-            for optimizer in self._context.trainer.optimizers:
-                if optimizer in self._touched and optimizer not in self._readings:
-                    self._early[optimizer] = Reading(
-                        *self._where, optimizer, self._unread(optimizer), self.sample.histogram
-                    )
-            self._touched.clear()
+    # Forward and backward
 
-        def touch(optimizer: Optimizer) -> None:
-            if not self._touched and in_backward():
-                after_backward(read)
-            self._touched.add(optimizer)
+    def on_batch(self, batch: Any) -> None:
+        self._tell("on_batch", batch)
 
-        for optimizer in self._context.trainer.optimizers:
-            for parameter in self._context.hookable(parameters_of(optimizer)):
-                hook = parameter.register_post_accumulate_grad_hook(lambda _, o=optimizer: touch(o))
-                self._handles.append(hook)
+    def on_output(self, name: str, output: Tensor) -> None:
+        for signal in self._overriding("on_forward"):
+            self._call(signal, signal.on_forward, self._step_in_a_pass(signal), name, output)
 
-    def _unread(self, optimizer: Optimizer) -> list[Tensor]:
-        return [parameter for parameter in parameters_of(optimizer) if parameter not in self._read]
-
-    def batch(self, batch: Any) -> None:
-        for signal in self._signals:
-            signal.batch(self.sample, batch)
-
-    def tap(self, name: str, grad: Tensor) -> None:
+    def on_gradient(self, name: str, grad: Tensor) -> None:
         if self._tap_scale is None:
-            self._tap_scale = unscale(self._context.trainer) / self._context.layout.replicas
+            self._tap_scale = unscale(self._loop.scaler) / self._loop.layout.replicas
         grad = local(reduced(grad))
-        self._unclaimed.tallies["tap"].add([(name, grad)], scale=self._tap_scale, histogram=self.sample.histogram)
-        for signal in self._signals:
-            signal.tap(self._unclaimed, name, grad)
+        tally = self._context.pending.like_a_tap("tap")
+        tally.add([(name, grad)], scale=self._tap_scale, histogram=self.plan.histograms)
+        self._tell("on_scaled_gradient", name, grad)
+        for signal in self._overriding("on_gradient"):
+            true = grad.detach().to(torch.promote_types(grad.dtype, torch.float32)) * self._tap_scale
+            self._call(signal, signal.on_gradient, self._step_in_a_pass(signal), name, true)
 
-    def before_clipping(self, optimizer: Optimizer) -> None:
-        unclaimed, self._unclaimed, self._tap_scale = self._unclaimed, Sample(self.sample.histogram), None
-        if optimizer in self._readings:
+    def after_backward(self, loss: Tensor) -> None:
+        layout = self._loop.layout
+        if layout.stage == layout.stages - 1 and layout.rank % layout.shards == 0:
+            add = self._context.pending.tallies["loss"].add
+            scale = unscale(self._loop.scaler) / layout.replicas
+            self._engine.safety.call(LOSS_AND_RATE, lambda: add([("", local(loss))], scale=scale))
+
+    # An optimizer's step
+
+    def begin_step(self, step: OptimizerStep) -> None:
+        if step.has_closure and not self._loop.reports_backward and step.optimizer not in self._first_steps:
+            self._tell("before_closure", parameters_of(step.optimizer))
+
+    def before_clipping(self, step: OptimizerStep) -> None:
+        context, optimizer = self._context, step.optimizer
+        pending, context.pending, self._tap_scale = context.pending, Sample(), None
+        if self._first_steps.setdefault(optimizer, step) is not step:
             return
-        for family, tally in unclaimed.tallies.items():
-            self.sample.tallies[family].extend(tally)
-        parameters = self._unread(optimizer)
-        reading = self._early.pop(optimizer, None)
-        if reading is None or not reading.covers(parameters):
-            reading = Reading.shared(*self._where, optimizer, parameters, self.sample.histogram)
-        self._readings[optimizer] = parameters, reading
-        self._read.update(dict.fromkeys(parameters))
-        self.sample.tallies["grad"].extend(reading.tally(self._context.labels.__getitem__))
-        for signal in self._signals:
-            signal.step(self.sample, parameters)
+        context.sample.extend(pending)
+        parameters = [p for p in parameters_of(optimizer) if p not in self._read]
+        self._read |= dict.fromkeys(parameters, optimizer)
+        if step.unclipped:
+            context.sample.tallies["grad"].extend(self._labelled(step.unclipped, optimizer))
+            if len(self._loop.optimizers) > 1:
+                context.sample.tallies["optimizers"].extend(step.unclipped.tally(lambda _: str(step.index)))
+        if len(self._first_steps) == 1 and self._loop.layout.rank == 0:
+            self._engine.safety.call(LOSS_AND_RATE, self._note_rate, optimizer)
+        self._tell("before_clipping", parameters)
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._readings:  # stepped behind Lightning's back
-            self.before_clipping(optimizer)
-        if optimizer in self._updated or not self._clipped_norm:
+    def before_update(self, step: OptimizerStep) -> None:
+        if self._first_steps.get(step.optimizer) is not step or step.skip:
             return
-        self._updated.add(optimizer)
-        parameters, reading = self._readings[optimizer]
-        if reading.outdated or self._context.trainer.gradient_clip_val:
-            self._changed, reading = True, Reading(*self._where, optimizer, parameters, histogram=False)
-        self.sample.tallies["clipped"].extend(reading.tally(self._context.labels.__getitem__))
+        if self._clipped_norm and step.unclipped:
+            self._engine.safety.call(CLIPPED_NORM, self._read_clipped, step, step.unclipped)
+        if self._overriding("before_update") or self._overriding("after_update"):
+            borrowed = self._loop.layout.borrowed
+            own = (p for p, o in self._read.items() if o is step.optimizer and p.grad is not None and p not in borrowed)
+            self._shown = self._context.labels.by_name(own)
+        self._around_update("before_update", step)
 
-    def finish(self) -> Sample:
-        for handle in self._handles:
-            handle.remove()
-        for signal in self._signals:
-            signal.end(self.sample)
-        if not self._changed or len(self._updated) < len(self._readings):  # not clipped, or a step was skipped
-            self.sample.tallies["clipped"] = Tally()
-        own = (p for p in self._read if p not in self._context.layout.borrowed)
-        trained = (p for p in own if p.requires_grad or p.grad is not None)
-        self.sample.names["params"] = self._context.labels.shown(trained)
-        self.sample.names["groups"] = self._context.labels.groups
-        return self.sample
+    def end_step(self, step: OptimizerStep) -> None:
+        if self._first_steps.get(step.optimizer) is step:
+            self._context.sample.numbers["steps_left_out"] += not step.applied
+            if step.applied:
+                self._around_update("after_update", step)
+
+    def take_sample(self) -> Sample:
+        """Ends the update. What is pending stays, for the next one."""
+        self._tell("end_update")
+        context = self._context
+        own = (p for p in self._read if p not in self._loop.layout.borrowed)
+        context.sample.names["params"] = context.labels.shown(p for p in own if p.requires_grad or p.grad is not None)
+        context.sample.names["groups"] = context.labels.groups
+        sample, context.sample, self._read, self._first_steps = context.sample, Sample(), {}, {}
+        return sample
+
+    def _labelled(self, reading: Reading, optimizer: Optimizer) -> Tally[str]:
+        labels = self._context.labels
+        tally = reading.tally(lambda p: labels[p] if self._read.get(p) is optimizer else _COUNTED_ALREADY)
+        return tally.without(_COUNTED_ALREADY)
+
+    def _note_rate(self, optimizer: Optimizer) -> None:
+        if (rate := optimizer.param_groups[0].get("lr")) is not None:
+            value = rate if isinstance(rate, Tensor) else torch.tensor(rate, dtype=torch.float64, device="cpu")
+            self._context.sample.tallies["lr"].add([("", value)])
+
+    def _read_clipped(self, step: OptimizerStep, unclipped: Reading) -> None:
+        sample = self._context.sample
+        sample.numbers["steps_clipped"] += self._loop.clips or unclipped.outdated
+        if used := self._engine.used_gradients(step):
+            sample.tallies["clipped"].extend(self._labelled(used, step.optimizer))
+
+    # Calling the signals
+
+    def _overriding(self, method: str) -> list[Any]:
+        inherited = getattr(BuiltInSignal, method)
+        public = hasattr(Signal, method)
+        return [
+            signal
+            for signal in self._signals
+            if (public or isinstance(signal, BuiltInSignal)) and getattr(type(signal), method) is not inherited
+        ]
+
+    def _call(self, signal: Signal, method: Any, *arguments: Any) -> None:
+        with torch.no_grad():
+            self._engine.safety.call(part_name(signal), method, *arguments)
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        for signal in self._overriding(method):
+            self._call(signal, getattr(signal, method), *arguments)
+
+    def _install(self, signal: BuiltInSignal) -> None:
+        for hook in signal.hooks():
+            self._hooks.enter_context(hook)
+
+    def _step_in_a_pass(self, signal: Signal) -> Step:
+        def add(family: str, name: str, tensor: Tensor) -> None:
+            pending = self._context.pending
+            pending.note(part_name(signal), family)
+            pending.like_a_tap(PUBLIC + family).add([(name, local(reduced(tensor)))], histogram=self.plan.histograms)
+
+        return Step(self._engine.step, add)
+
+    def _around_update(self, method: str, step: OptimizerStep) -> None:
+        def add(signal: Signal, family: str, name: str, tensor: Tensor) -> None:
+            sample = self._context.sample
+            sample.note(part_name(signal), family)
+            label = self._context.labels[self._shown[name]] if name in self._shown else name
+            parts = [(label, part) for _, part in self._loop.layout.own_parts([(tensor, tensor)])]
+            sample.tallies[PUBLIC + family].add(parts, histogram=self.plan.histograms)
+
+        for signal in self._overriding(method):
+            seen = Step(self._engine.step, functools.partial(add, signal), step.optimizer, self._shown)
+            self._call(signal, getattr(signal, method), seen)

@@ -18,6 +18,7 @@ class Labels:
     ) -> None:
         self._model, self._params, self._exclude, self._blocks = model, params, exclude, blocks
         self._labels: dict[Tensor, str] = {}
+        self._names: dict[Tensor, str] = {}
         self._refresh()
 
     def _refresh(self) -> None:
@@ -27,7 +28,8 @@ class Labels:
 
         shown = matching(self._params) - matching(self._exclude)
         self.groups = list(blocks := select_modules(self._model, self._blocks))
-        for parameter, name in parameter_names(self._model).items():
+        self._names |= (names := parameter_names(self._model))
+        for parameter, name in names.items():
             parts = name.split(".")
             outer = (".".join(parts[:depth]) for depth in range(1, len(parts)))
             label = next((block for block in outer if block in blocks), name)
@@ -37,6 +39,11 @@ class Labels:
         if parameter not in self._labels:  # added since fit began, or not the module's at all
             self._refresh()
         return self._labels.setdefault(parameter, HIDDEN)
+
+    def by_name(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
+        """Those of these parameters that are shown, under their own names, in the model's order."""
+        wanted = {parameter for parameter in parameters if self[parameter] != HIDDEN}
+        return {name: parameter for parameter, name in self._names.items() if parameter in wanted}
 
     def shown(self, parameters: Iterable[Tensor]) -> list[str]:
         """The labels of these parameters in the model's order."""

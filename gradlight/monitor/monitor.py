@@ -1,143 +1,205 @@
-"""A monitor's life during one `fit`."""
+"""The monitor's life during one run: the engine's client that samples updates and publishes them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import lightning.pytorch as pl
 from torch import Tensor
-from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from gradlight.autograd._compat import backward_is_partial
 from gradlight.autograd.graph import backward_graph
-from gradlight.autograd.names import Pattern, known_names, matched_nowhere
+from gradlight.autograd.names import known_names, matched_nowhere
 from gradlight.autograd.taps import Taps
 from gradlight.board.graph import MAX_DRAWN_NODES, graph_event
-from gradlight.engine.layout import Layout
-from gradlight.engine.optimizers import before_update, parameters_of
-from gradlight.integrations.lightning._compat import accumulating, logger_step
-from gradlight.monitor.cadence import Cadence
-from gradlight.monitor.collector import Watch
+from gradlight.board.stock_tabs import opening_event
+from gradlight.engine.client import Client, OptimizerStep, Update
+from gradlight.engine.engine import Engine
+from gradlight.monitor.cadence import Cadence, Plan
+from gradlight.monitor.collector import StepCollector
 from gradlight.monitor.labels import Labels
+from gradlight.monitor.logs import Logs
+from gradlight.monitor.options import Options
 from gradlight.monitor.publisher import Publisher
+from gradlight.monitor.record_maker import TAPS, RecordMaker
+from gradlight.monitor.sample import Sample
 from gradlight.monitor.signals import SIGNALS
 from gradlight.monitor.signals.base import Context
+from gradlight.monitor.step_record import StepRecord
 
 
-@dataclass(frozen=True)
-class Options:
-    params: Sequence[Pattern]
-    taps: Sequence[Pattern] | None
-    exclude: Sequence[Pattern]
-    group_by: Sequence[Pattern]
-    every_n_steps: int | None
-    histogram_every_n_steps: int | None
-    signals: Sequence[str]
-    clipped_norm: bool
-    graph: bool
+class Monitor(Client):
+    """Construction is collective, and must come before a compiled model's first call, which fixes its hooks.
 
+    Args:
+        every_n_steps: what the option of that name stands for when it is None.
+        on_record: gets each record on the training thread, at the same batch on every rank.
+    """
 
-class Session:
-    """Follows the Trainer's hooks, and opens a `Watch` for each update that is sampled."""
+    name = "the monitor"
 
-    def __init__(self, trainer: pl.Trainer, options: Options) -> None:
-        self._trainer, self._options, self._model = trainer, options, trainer.lightning_module
-        layout = Layout.of(trainer, "GradientMonitor")
-        labels = Labels(self._model, options.params, options.exclude, options.group_by)
-        self._context = Context(trainer, layout, labels)
-        self._signals = [SIGNALS[name](self._context) for name in options.signals]
-        every = options.every_n_steps or trainer.log_every_n_steps  # type: ignore[attr-defined]
-        self._cadence = Cadence(every, options.histogram_every_n_steps)
-        self.publisher = Publisher(trainer, layout, self._signals)
-        self._taps = Taps(self._model, options.taps, options.exclude, self._tap)
-        self._hooked: dict[Optimizer, RemovableHandle] = {}
-        self._watch: Watch | None = None
-        self._between_updates, self._stepped, self._checked, self.in_backward = True, False, False, False
+    def __init__(
+        self,
+        engine: Engine,
+        options: Options,
+        every_n_steps: int,
+        on_record: Callable[[StepRecord], None] | None = None,
+    ) -> None:
+        self._engine, self._options, self._model = engine, options, engine.loop.model
+        self._cadence = Cadence(options.every_n_steps or every_n_steps, options.histogram_every_n_steps)
+        self._plan = Plan()
+        self._collector: StepCollector | None = None
+        self._taps: Taps | None = None
+        self._logs = Logs()
+        self._opened = self._saw_backward = self._patterns_checked = False
+        self.publisher = Publisher(engine, on_record)
+        engine.clients.append(self)
+        engine.safety.call(self.name, self._set_up, on_failure=self.give_up)
 
-    def begin_batch(self, batch: Any) -> None:
-        for optimizer in self._trainer.optimizers:
-            if optimizer not in self._hooked and isinstance(optimizer, Optimizer):
-                self._hooked[optimizer] = before_update(optimizer, self._before_update)
-        if self._between_updates:
-            self._between_updates = self._stepped = False
-            sampled, histogram = self._cadence.begin(logger_step(self._trainer))
-            if sampled:
-                self._watch = Watch(self._context, self._signals, histogram, self._options.clipped_norm)
-        if self._watch:
-            self._taps.armed = True
-            self._watch.batch(batch)
+    def _set_up(self) -> None:
+        options, safely = self._options, self._engine.safety.call
+        self._context = Context(self._engine, Labels(self._model, options.params, options.exclude, options.group_by))
+        self._signals = [SIGNALS[each](self._context) if isinstance(each, str) else each for each in options.signals]
+        self._maker = RecordMaker(self._engine, self._signals)
+        sinks = self._on_gradient, self._on_output, lambda *call: safely(TAPS, *call)
+        self._taps = safely(TAPS, Taps, self._model, options.taps, options.exclude, *sinks)
 
-    def _tap(self, name: str, grad: Tensor) -> None:
-        # A gradient penalty's autograd.grad passes the taps too, with the gradient of something else.
-        if self._watch and (self.in_backward or not backward_is_partial()):
-            self._watch.tap(name, grad)
+    def log(self, step: int, values: Mapping[str, float | Tensor]) -> None:
+        self._logs.add(step, values)
+        if self.name in self._engine.safety.off:  # no sample will take them
+            self._logs.clear()
+
+    def catch_up(self) -> None:
+        """Waits for the records that are on their way, and hands them to `on_record`."""
+        self._engine.safety.call(self.name, self.publisher.deliver, True, on_failure=self.give_up)
+
+    # The moments
+
+    def begin_update(self, update: Update) -> None:
+        if not self._opened and self._engine.loop.layout.rank == 0:
+            self._engine.events.note_attempt(update.first_step)
+            self._engine.safety.call("the HParams entry", self._write_opening)
+        self._opened = True
+        plan = self._plan = self._cadence.plan(update.first_step)
+        if self._engine.updates_overlap:
+            plan |= self._cadence.plan(update.first_step + 1)
+        if not plan.sampled:
+            self._stop_collecting()
+        elif self._collector:
+            self._collector.plan = plan
+        else:
+            self._collector = StepCollector(self._context, self._signals, plan, self._options.clipped_norm)
+        self.reads_gradients, self.histograms = plan.sampled, plan.histograms
+        self._arm_taps(plan.sampled)
+
+    def begin_batch(self, batch: Any, index: int) -> None:
+        if self._collector:
+            self._arm_taps(True)
+            self._collector.on_batch(batch)
+
+    def _on_output(self, name: str, output: Tensor) -> None:
+        if self._collector:
+            self._collector.on_output(name, output)
 
     def before_backward(self, loss: Tensor) -> None:
-        self.in_backward = True
-        if not self._checked and self._options.graph and self._trainer.is_global_zero and loss.requires_grad:
-            self._draw(loss)
-        self._check_patterns()
+        if not self._saw_backward and self._options.graph and self._engine.loop.layout.rank == 0:
+            self._engine.safety.call("the drawing of the backward graph", self._draw, loss)
+        self._saw_backward = True
 
-    def _draw(self, loss: Tensor) -> None:
-        nodes = backward_graph(loss, self._model).nodes
-        if len(nodes) <= MAX_DRAWN_NODES:
-            self.publisher.events.write(graph_event(nodes))
+    def _on_gradient(self, name: str, grad: Tensor) -> None:
+        # A gradient penalty's autograd.grad passes the taps too, with the gradient of something else.
+        if self._collector and (self._engine.in_backward or not backward_is_partial()):
+            self._collector.on_gradient(name, grad)
 
-    def before_clipping(self, optimizer: Optimizer) -> None:
-        self._note_step(optimizer)
-        if self._watch:
-            self._watch.before_clipping(optimizer)
+    def after_backward(self, loss: Tensor | None) -> None:
+        if self._collector and loss is not None:
+            self._collector.after_backward(loss)
 
-    def _before_update(self, optimizer: Optimizer) -> None:
-        self._note_step(optimizer)
-        if self._watch:
-            self._watch.before_update(optimizer)
+    def begin_step(self, step: OptimizerStep) -> None:
+        if self._collector:
+            self._collector.begin_step(step)
 
-    def _note_step(self, optimizer: Optimizer) -> None:
-        self._stepped = True
-        if not self._checked and any(p.grad is not None for p in parameters_of(optimizer)):
+    def before_clipping(self, step: OptimizerStep) -> None:
+        if not self._patterns_checked:
             self._check_patterns()
+        if self._collector:
+            self._collector.before_clipping(step)
+
+    def before_update(self, step: OptimizerStep) -> None:
+        if self._collector:
+            self._collector.before_update(step)
+
+    def end_step(self, step: OptimizerStep) -> None:
+        if self._collector:
+            self._collector.end_step(step)
 
     def end_batch(self) -> None:
-        self._taps.armed = False
-        # Other callbacks decide on callback_metrics, so every rank must get a record at the same batch.
-        self.publisher.deliver(wait=self._trainer.world_size > 1)
-        automatic = self._model.automatic_optimization
-        if accumulating(self._trainer) if automatic else not self._stepped:
+        if self._engine.loop.reports_batches:  # what runs between two batches is not training
+            self._arm_taps(False)
+        self.publisher.deliver()
+
+    def end_update(self, update: Update) -> None:
+        step, plan, taps = self._engine.step, self._plan, self._taps
+        due = self._cadence.end(plan, update.first_step, step, set(update.stepped))
+        if self._collector is None:
             return
-        step, watch = logger_step(self._trainer), self._watch
-        self._between_updates, self._watch = True, None
-        self._cadence.end(step, watch is not None, watch is not None and watch.sample.histogram)
-        if watch:
-            sample = watch.finish()
-            sample.names.update(broken=self._taps.finish(), taps=self._taps.names, required=self._taps.required)
-            self.publisher.publish(step, sample)
+        sample = self._collector.take_sample()
+        if taps:
+            incomplete = self._engine.safety.call(TAPS, taps.finish) or []
+            sample.names.update(incomplete=incomplete, taps=taps.names, required=taps.required)
+        if not update.overtaken:
+            self._stop_collecting()
+        if due:
+            sample.tallies["logs"] = self._logs.take(before=step)
+            self.publisher.publish(sample, lambda ranks: self._maker.record(step, plan, ranks))
+
+    def finish(self, failed: bool) -> None:
+        last = Sample()
+        last.tallies["logs"] = self._logs.take()
+        self.publisher.finish(last, self._maker.finish, failed)
 
     def close(self, failed: bool) -> None:
-        self._taps.close()
-        for handle in self._hooked.values():
-            handle.remove()
-        if self._watch:
-            self._watch.finish()
+        self._stop_collecting()
+        if self._taps:
+            self._taps.close()
         self.publisher.close(failed)
 
+    def give_up(self) -> None:
+        self.publisher.give_up()
+        self._stop_collecting()
+
+    # Their parts
+
+    def _arm_taps(self, armed: bool) -> None:
+        if self._taps:
+            self._taps.armed = armed
+
+    def _stop_collecting(self) -> None:
+        collector, self._collector, self.reads_gradients, self.histograms = self._collector, None, False, False
+        self._arm_taps(False)
+        if collector:
+            collector.close()
+
+    def _write_opening(self) -> None:
+        self._engine.events.write(opening_event(self._engine.loop.hyperparameters()))
+
+    def _draw(self, loss: Tensor) -> None:
+        if loss.requires_grad and len(nodes := backward_graph(loss, self._model).nodes) <= MAX_DRAWN_NODES:
+            self._engine.events.write(graph_event(nodes))
+
     def _check_patterns(self) -> None:
-        """After the first forward, when the explicit taps are known. Every rank raises, or none."""
-        if self._checked:
-            return
-        self._checked = True
-        options, model, explicit = self._options, self._model, self._taps.explicit_names
-        unmatched = [("taps", text) for text in self._taps.unmatched()]
-        for option, chosen in (
-            ("params", options.params),
-            ("exclude", options.exclude),
-            ("group_by", options.group_by),
-        ):
-            for pattern in chosen:
+        """Before the first update, when the explicit taps are known. Every rank raises, or none."""
+        options, model = self._options, self._model
+        explicit = self._taps.explicit_names if self._taps else []
+        unmatched = [("taps", text) for text in self._taps.unmatched()] if self._taps else []
+        for option in ("params", "exclude", "group_by"):
+            for pattern in getattr(options, option):
                 among_taps = option == "exclude" and any(map(pattern.matches, explicit))
                 if not (pattern.optional or among_taps or pattern.names(model)):
                     unmatched.append((option, pattern.text))
         known = explicit + known_names(model, parameters=unmatched[0][0] != "taps") if unmatched else []
-        if error := self.publisher.combine((unmatched, known), matched_nowhere):
-            raise error
+
+        def verdict(ranks: list[Any]) -> tuple[bool, ValueError | None]:
+            ran = any(saw_backward for saw_backward, _ in ranks)
+            return ran, matched_nowhere([part for _, part in ranks]) if ran else None
+
+        own = self._saw_backward, (unmatched, known)
+        self._patterns_checked, self._engine.error = self.publisher.combine(own, verdict)

@@ -1,118 +1,86 @@
-"""Takes samples from the training thread, merges them over ranks, and writes them.
+"""Takes samples from the training thread, and has them merged over ranks on a thread of its own.
 
-A worker thread does the waiting: for the device's copy, and for the other ranks, over gloo. It launches
-nothing on a device.
+That thread does the waiting: for the device's copy, and for the other ranks, over gloo. It launches nothing on a
+device.
 """
 
-import logging
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NoReturn
 
-import lightning.pytorch as pl
-import torch
-
-from gradlight.board.stock_tabs import opening_event
-from gradlight.engine.host_group import HostGroup, Part, Whole
-from gradlight.engine.layout import Layout
-from gradlight.engine.units import scaler_of
+from gradlight.engine.engine import Engine
+from gradlight.engine.host_group import Part, PeerFailed, Whole
 from gradlight.engine.worker import Worker
-from gradlight.events import encoding, tags
-from gradlight.integrations.lightning.destination import Events, hyperparameters, other_loggers
 from gradlight.monitor.sample import HostSample, Sample
-from gradlight.monitor.signals.base import Signal
-from gradlight.monitor.step_record import StepRecord, as_event
-from gradlight.stats.columns import COUNT
+from gradlight.monitor.step_record import StepRecord
 
-log = logging.getLogger(__name__)
+SECONDS_AFTER_A_FAILURE = 2.0  # the other ranks may be gone, so nothing waits longer for them
 
 
 class Publisher:
-    def __init__(self, trainer: pl.Trainer, layout: Layout, signals: Sequence[Signal]) -> None:
-        self._trainer, self._layout, self._signals = trainer, layout, signals
-        self._peers = HostGroup(trainer)
-        self.events = Events.open(trainer)
-        if layout.rank == 0:
-            self.events.write(opening_event(hyperparameters(trainer)))
-        self._loggers = other_loggers(trainer)
-        self._worker = Worker("gradlight-publisher")
+    def __init__(self, engine: Engine, on_record: Callable[[StepRecord], None] | None) -> None:
+        self._engine, self._on_record = engine, on_record
+        self._host, self._worker = engine.host_group(), Worker("gradlight-publisher")
+        self._failure: Exception | None = None
         self._undelivered: deque[Future[StepRecord]] = deque()
-        self.newest: Future[StepRecord] | None = None
-        self._described: dict[str, set[str]] = defaultdict(set)
-        self._silent_taps: set[str] = set()
+        self._latest = StepRecord(-1, {}, {})
+
+    @property
+    def latest(self) -> StepRecord:
+        """Waits for the newest record."""
+        newest = (future for future in reversed(tuple(self._undelivered)) if future.exception() is None)
+        return next((future.result() for future in newest), self._latest)
+
+    def _submit(self, make_part: Callable[[], Part], merge: Callable[[list[Part]], Whole]) -> "Future[Whole]":
+        def job() -> Whole:
+            if self._failure:  # every rank saw it in the same collective, so none makes another
+                raise PeerFailed(str(self._failure))
+            try:
+                return self._host.combine(make_part, merge)
+            except Exception as error:
+                self._failure = error
+                raise
+
+        return self._worker.submit(job)
 
     def combine(self, part: Part, merge: Callable[[list[Part]], Whole]) -> Whole:
         """`HostGroup.combine`, in its turn among the samples."""
-        return self._worker.submit(lambda: self._peers.combine(part, merge)).result()
+        return self._submit(lambda: part, merge).result()
 
-    def publish(self, step: int, sample: Sample) -> None:
-        copy = sample.start_copy()
-        self.newest = self._worker.submit(
-            lambda: self._peers.combine(sample.measured(copy), lambda ranks: self._record(step, ranks))
-        )
-        self._undelivered.append(self.newest)
-        if self._trainer.strategy.root_device.type != "cuda":
+    def _on_host(self, sample: Sample) -> Callable[[], HostSample]:
+        copy, off = sample.start_copy(), dict(self._engine.safety.off)
+        return lambda: sample.on_host(copy, off)
+
+    def publish(self, sample: Sample, record: Callable[[list[HostSample]], StepRecord]) -> None:
+        self._undelivered.append(self._submit(self._on_host(sample), record))
+        if self._engine.loop.device.type != "cuda":
             self.deliver(wait=True)
 
-    def deliver(self, wait: bool) -> None:
-        """Hands finished records to Lightning, which must happen on the training thread."""
+    def deliver(self, wait: bool = False) -> None:
+        """Hands finished records to the loop. Callbacks decide on them, so all ranks must get one at the same batch."""
+        wait = wait or (self._on_record is not None and self._host.size > 1)
         while self._undelivered and (wait or self._undelivered[0].done()):
-            record = self._undelivered.popleft().result()
-            if record.grad_norm is not None:
-                self._trainer.callback_metrics[tags.GRAD_NORM] = torch.tensor(record.grad_norm, device="cpu")
-            for logger in tuple(self._loggers):
-                try:
-                    logger.log_metrics(record.scalars, step=record.step)
-                except Exception as error:  # for instance a full disk, or a tag that this logger forbids
-                    self._loggers.remove(logger)
-                    log.warning("gradlight: %s gets no more statistics (%s).", type(logger).__name__, error)
+            self._latest = self._undelivered.popleft().result()
+            if self._on_record:
+                self._on_record(self._latest)
+
+    def finish(self, last: Sample, write: Callable[[list[HostSample]], None], failed: bool) -> None:
+        """Sends what is left. After a failure, rank 0 writes only its own."""
+        if not failed:
+            self.deliver(wait=True)
+            self._submit(self._on_host(last), write).result()
+        elif self._worker.close(SECONDS_AFTER_A_FAILURE) and self._host.rank == 0:
+            write([self._on_host(last)()])
+
+    def give_up(self) -> None:
+        def fail() -> NoReturn:
+            raise RuntimeError("its monitor was switched off")
+
+        self._submit(fail, list)
 
     def close(self, failed: bool) -> None:
-        """After a failure the other ranks may be gone, so nothing waits long for them."""
-        finished = self._worker.close(timeout=2.0 if failed else None)
-        self.events.conclude = bool(self._described)
-        self.events.close()
+        finished = self._worker.close(SECONDS_AFTER_A_FAILURE if failed else None)
+        self._undelivered = deque(future for future in self._undelivered if future.done())
         if finished and not failed:
-            self._peers.close()
-
-    def _record(self, step: int, ranks: list[HostSample]) -> StepRecord:
-        """Runs on rank 0."""
-        whole = HostSample.merged(ranks, self._layout)
-        others = {}
-        for tag, family in ((tags.GRAD_NORM, "grad"), (tags.GRAD_NORM_CLIPPED, "clipped")):
-            if family in whole.tables:
-                others[tag] = whole.tables[family].global_norm
-        for signal in self._signals:
-            others |= signal.scalars(whole)
-        record = StepRecord(step, whole.shown("grad"), whole.table("tap"), others)
-        self._describe(step, whole, ranks)
-        self.events.write(as_event(record))
-        return record
-
-    def _describe(self, step: int, whole: HostSample, ranks: list[HostSample]) -> None:
-        """Says what the numbers cannot: the model's order, and what had no gradient."""
-        manifest = {kind: whole.names.get(kind, []) for kind in ("params", "taps", "groups")}
-        grads = whole.table("grad")
-        known = {"measured": grads.keys, **manifest}
-        if not all(self._described[kind].issuperset(names) for kind, names in known.items()):
-            for kind, names in known.items():
-                self._described[kind].update(names)
-            stages = {
-                name: stage
-                for rank, part in enumerate(ranks)
-                if (stage := self._layout.stage_of(rank))
-                for kind in manifest
-                for name in part.names.get(kind, ())
-            }
-            counts = dict(zip(grads.keys, map(int, grads.rows[:, COUNT]), strict=True))
-            facts = {"stages": stages, "counts": counts, "loss_scaling": scaler_of(self._trainer) is not None}
-            self.events.write(encoding.event(step, encoding.note(tags.MANIFEST, manifest | facts)))
-        fired = {*whole.table("tap").keys, *whole.names.get("broken", ()), *self._silent_taps}
-        if "grad" in whole.tables and (silent := [n for n in whole.names.get("required", ()) if n not in fired]):
-            self._silent_taps.update(silent)
-            log.warning(
-                "gradlight: no gradient passed these taps in step %d: %s. A module that did not run, that nothing "
-                "trainable precedes, or that was compiled before fit has none. 'optional:' silences this.",
-                step,
-                ", ".join(map(repr, silent)),
-            )
+            self._host.close()

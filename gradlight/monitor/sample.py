@@ -9,34 +9,57 @@ from gradlight.stats.summary import Table
 from gradlight.stats.tally import Tally
 from gradlight.stats.transfer import HostCopy
 
-_TAP_FAMILIES = ("tap", "underflow")
+# A signal's public family is kept under this prefix, so that it may have any name.
+PUBLIC = "public:"
 
 
 @dataclass
 class Sample:
-    """What one rank gathers during a step. Tallies are merged over ranks, and numbers are summed."""
+    """What one rank gathers during an update. Over ranks, tallies are merged, numbers summed and names joined.
 
-    histogram: bool
+    The kinds of `names`:
+        params, groups: the labels that stepped and are shown, and those of them that are merged modules.
+        taps, required, incomplete: all taps, those that must fire, and those that were reported only in part.
+        like_taps: the families whose tensors count like a tap's.
+        a signal's name in the safety net: the public families that it added to.
+    """
+
     tallies: defaultdict[str, Tally[str]] = field(default_factory=lambda: defaultdict(Tally))
     numbers: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    # "params" that stepped and are shown; "taps", those of them "required" to fire, and those "broken" in this step
     names: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def note(self, kind: str, name: str) -> None:
+        if name not in self.names[kind]:
+            self.names[kind].append(name)
+
+    def like_a_tap(self, family: str) -> Tally[str]:
+        self.note("like_taps", family)
+        return self.tallies[family]
+
+    def extend(self, other: "Sample") -> None:
+        for family, tally in other.tallies.items():
+            self.tallies[family].extend(tally)
+        for key, value in other.numbers.items():
+            self.numbers[key] += value
+        for kind, names in other.names.items():
+            self.names[kind] += names
 
     def start_copy(self) -> HostCopy:
         return HostCopy(tensor for tally in self.tallies.values() for tensor in tally.tensors())
 
-    def measured(self, copy: HostCopy) -> "HostSample":
+    def on_host(self, copy: HostCopy, off: dict[str, str]) -> "HostSample":
         tables = {family: tally.table(copy) for family, tally in self.tallies.items() if tally}
-        return HostSample(tables, dict(self.numbers), dict(self.names))
+        return HostSample(tables, dict(self.numbers), dict(self.names), off)
 
 
 @dataclass
 class HostSample:
-    """A sample on the host."""
+    """One rank's sample on the host, or all ranks' merged. `off` is the safety net's."""
 
     tables: dict[str, Table[str]]
     numbers: dict[str, float]
     names: dict[str, list[str]]
+    off: dict[str, str]
 
     def table(self, family: str) -> Table[str]:
         return self.tables.get(family) or Table()
@@ -48,9 +71,10 @@ class HostSample:
     @staticmethod
     def merged(ranks: Sequence["HostSample"], layout: Layout) -> "HostSample":
         tables, numbers, names = defaultdict(list), Counter[str](), defaultdict[str, list[str]](list)
+        like_taps = {family for part in ranks for family in part.names.get("like_taps", ())}
         for rank, part in enumerate(ranks):
             for family, table in part.tables.items():
-                if family in _TAP_FAMILIES and rank % layout.shards:
+                if family in like_taps and rank % layout.shards:
                     table = _without_copies(table, ranks[rank - rank % layout.shards].table(family))
                 tables[family].append(table)
             numbers.update(part.numbers)
@@ -60,10 +84,12 @@ class HostSample:
             {family: parts[0] if len(parts) == 1 else Table.merged(parts) for family, parts in tables.items()},
             dict(numbers),
             {kind: list(dict.fromkeys(listed)) for kind, listed in names.items()},
+            {name: reason for part in ranks for name, reason in part.off.items()},
         )
-        broken = whole.names.get("broken", ())
-        for family in whole.tables.keys() & _TAP_FAMILIES:
-            whole.tables[family] = whole.tables[family].only(n for n in whole.names["taps"] if n not in broken)
+        taps, incomplete = whole.names.get("taps", []), whole.names.get("incomplete", ())
+        for family in whole.tables.keys() & like_taps:
+            order = dict.fromkeys([*taps, *whole.tables[family].keys])
+            whole.tables[family] = whole.tables[family].only(name for name in order if name not in incomplete)
         return whole
 
 

@@ -19,9 +19,9 @@ class StepRecord(Mapping[str, Summary]):
     `params` and `taps` hold the two apart, `scalars` has every value by its tag, and `step` is the x-axis.
     """
 
-    def __init__(self, step: int, params: Table[str], taps: Table[str], others: dict[str, float]) -> None:
+    def __init__(self, step: int, families: dict[str, Table[str]], others: dict[str, float]) -> None:
         self.step = step
-        self._tables = {"grad": params, "tap": taps}
+        self._tables = {"grad": Table[str](), "tap": Table[str]()} | families
         self._others = others
 
     @property
@@ -60,14 +60,17 @@ class StepRecord(Mapping[str, Summary]):
 
     def _columns(self) -> tuple[tuple[str, ...], Floats]:
         tables = self._tables.items()
-        names = sum((_tags(family, tuple(table.keys)) for family, table in tables), ()) + tuple(self._others)
+        names = sum((_tags(family, tuple(table.keys)) for family, table in tables), ())
+        others = self._others
+        if len(tables) > 2:  # a signal's family, such as `weight`, may repeat a built-in tag
+            others = {tag: others[tag] for tag in sorted(others.keys() - names)}
         values = [_statistics(table).ravel() for _, table in tables]
-        return names, np.concatenate([*values, list(self._others.values())])
+        return names + tuple(others), np.concatenate([*values, list(others.values())])
 
 
 def as_event(record: StepRecord) -> bytes:
     names, values = record._columns()
-    parts = [encoding.scalars(names).encode(values)]
+    parts = [encoding.exact_scalars(names, values)]
     for family, table in record._tables.items():
         for name, summary in table.summaries().items() if table.bins else ():
             if summary.histogram is None or summary.count == summary.nonfinite:

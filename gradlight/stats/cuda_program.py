@@ -9,11 +9,11 @@ so that a large mean does not cancel the spread away. One read of each value is 
 import triton
 import triton.language as tl
 
-from gradlight.stats import layout
+from gradlight.stats import columns
 
 BLOCK, WARPS = 2048, 8
-COLUMNS, BINS, BIN_SHIFT = (tl.constexpr(n) for n in (layout.COLUMNS, layout.BINS, layout.BIN_SHIFT))
-INF, FLOAT32_MAX = tl.constexpr(float("inf")), tl.constexpr(layout.FLOAT32_MAX)
+COLUMNS, BINS, BIN_SHIFT = (tl.constexpr(n) for n in (columns.COLUMNS, columns.BINS, columns.BIN_SHIFT))
+INF, FLOAT32_MAX = tl.constexpr(float("inf")), tl.constexpr(columns.FLOAT32_MAX)
 WINDOW = tl.constexpr(64)  # bins of each sign, below a block's largest value, that are counted in registers
 
 
@@ -101,7 +101,7 @@ def scan(pieces, factor, rows, bins, KIND: tl.constexpr, HISTOGRAM: tl.constexpr
     n = tl.sum(finite_count).to(tl.float64)
     offset = tl.sum(total) / tl.maximum(n, 1.0)
     variance = tl.maximum(tl.sum(squares) / tl.maximum(n, 1.0) - offset * offset, 0.0)
-    row = rows + piece * COLUMNS  # in the order of layout.py
+    row = rows + piece * COLUMNS  # in the order of columns.py
     tl.store(row, length.to(tl.float64))
     tl.store(row + 1, length.to(tl.float64) - n)
     tl.store(row + 2, tl.sum(zero_count).to(tl.float64))

@@ -24,6 +24,7 @@ class Tally(Generic[Key]):
         self._keys: list[Key] = []
         self._partials: list[tuple[list[Key], Partial]] = []
         self._implicit_zeros: list[tuple[Key, int]] = []
+        self._dropped: set[Key] = set()
 
     def __bool__(self) -> bool:
         return bool(self._keys)
@@ -34,7 +35,9 @@ class Tally(Generic[Key]):
         groups: dict[tuple[torch.device, torch.dtype, bool], tuple[list[Key], list[Tensor]]]
         groups = defaultdict(lambda: ([], []))
         for key, tensor in items:
-            if tensor.layout is not torch.strided:
+            if tensor.is_nested:
+                tensor = tensor.contiguous().values()
+            elif tensor.layout is not torch.strided:
                 size, tensor = _stored_values(tensor)
                 self._implicit_zeros.append((key, (size - tensor.numel()) * (1 + tensor.is_complex())))
             if tensor.is_complex():
@@ -53,6 +56,13 @@ class Tally(Generic[Key]):
         self._keys += other._keys
         self._partials += other._partials
         self._implicit_zeros += other._implicit_zeros
+        self._dropped |= other._dropped
+
+    def without(self, key: Key) -> "Tally[Key]":
+        """Leaves this key's row out of the table."""
+        if key in self._keys:
+            self._dropped.add(key)
+        return self
 
     def renamed(self, name: Callable[[Key], Name]) -> "Tally[Name]":
         """The same summaries under other keys, which may coincide."""
@@ -80,7 +90,8 @@ class Tally(Generic[Key]):
         for key, size in self._implicit_zeros:
             tables.append(Table([key], np.zeros((1, COLUMNS))))
             tables[-1].rows[0, [COUNT, ZEROS]] = size
-        return Table.merged(tables)
+        merged = Table.merged(tables)
+        return merged.only(key for key in order if key not in self._dropped) if self._dropped else merged
 
 
 def _stored_values(sparse: Tensor) -> tuple[int, Tensor]:

@@ -14,7 +14,7 @@ class HostCopy:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         by_device = defaultdict(list)
-        for tensor in tensors:
+        for tensor in dict.fromkeys(tensors):
             if not tensor.is_cpu:
                 by_device[tensor.device].append(tensor)
         self._events: list[torch.Event] = []

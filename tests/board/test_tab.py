@@ -21,7 +21,7 @@ from tests.diagnosis import planted
 from tests.needs import need
 from tests.ranks import free_port
 from tests.training.harness import trainer
-from tests.training.test_monitor import Any, ones
+from tests.training.helpers import Any, ones
 
 HOSTILE = "<img src=x onerror=document.title='run'>"
 PINK = [255, 61, 139, 255]

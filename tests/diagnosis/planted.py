@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import gradlight as gl
 from tests.training.harness import trainer
-from tests.training.test_monitor import Any
+from tests.training.helpers import Any
 
 STEPS = 30
 

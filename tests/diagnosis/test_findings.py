@@ -18,7 +18,7 @@ from gradlight.events.tags import STATISTICS
 from tests.diagnosis import planted
 from tests.ranks import on_ranks
 from tests.training.harness import Net, Setup, loader, trainer, trainer_for
-from tests.training.test_monitor import Any, ones
+from tests.training.helpers import Any, ones
 
 
 def findings(folder):

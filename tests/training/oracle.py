@@ -100,6 +100,9 @@ def reference(setup):
         true = {name: named[name].grad.double() / scale for name in own[0]}
         if true:
             expected.put(step, "train/loss", float(loss.detach()))
+            trained = sum(index != setup.none_at for index, _ in window)
+            expected.put(step, "overview/loss", float(loss.detach()) * trained / setup.accumulate)
+        expected.put(step, "overview/lr", optimizer.param_groups[0]["lr"])
         for name, grad in true.items():
             expected.describe(step, "grad", name, grad)
         for name, grads in taps.items():

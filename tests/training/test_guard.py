@@ -15,8 +15,8 @@ import gradlight as gl
 from gradlight.autograd.pytree import map_tensors
 from gradlight.diagnosis.spikes import SpikeDetector
 from gradlight.engine.layout import local
-from gradlight.guard import patrol
-from gradlight.guard.verdict import judge
+from gradlight.guard.guard import Guard
+from gradlight.guard.verdict import Numbers, judge
 from gradlight.stats.tally import Tally
 from tests.ranks import on_ranks
 from tests.training.faults import BAD_STEP, Faulty, batches
@@ -111,7 +111,7 @@ def test_the_record_of_an_incident(tmp_path, caplog):
     assert incident.layers[0].startswith("c.linear") and caplog.text.count("step 7: the gradient is not finite") == 1
     assert list((tmp_path / "incidents").iterdir()) == [incident.path]
     files = {file.name: torch.load(file, weights_only=True) for file in incident.path.iterdir()}
-    assert set(files) == {"incident.pt", "rank_0.pt", "weights_0.pt"} and files["incident.pt"]["version"] == 1
+    assert set(files) == {"incident.pt", "rank_0.pt", "weights_0.pt"} and files["incident.pt"]["version"] == 2
     assert files["incident.pt"]["recent"]["norms"].shape == (8, 8)
     torch.testing.assert_close(list(files["rank_0.pt"]["batches"][0]["batch"]), list(batches("sqrt").dataset[BAD_STEP]))
     assert "incidents/step_7_nonfinite_gradient" in EventAccumulator(str(tmp_path)).Reload().Tags()["tensors"]
@@ -153,13 +153,13 @@ def test_stopping_leaves_a_checkpoint_that_resumes(tmp_path, options, bad, last)
 
 @pytest.mark.parametrize("late", [False, True])
 def test_report_only_records_and_does_not_repeat_itself_forever(tmp_path, late):
-    guard, model, start = gl.GradientGuard("report", max_incidents=2), Faulty("log"), patrol.Patrol.__init__
+    guard, model, start = gl.GradientGuard("report", max_incidents=2), Faulty("log"), Guard._set_up
 
-    def as_on_cuda(self, *arguments):
-        start(self, *arguments)
+    def as_on_cuda(self):
         self._prompt, self._can_read = not late, lambda: len(self._unread) > 2
+        start(self)
 
-    with mock.patch.object(patrol.Patrol, "__init__", as_on_cuda):
+    with mock.patch.object(Guard, "_set_up", as_on_cuda):
         trainer(tmp_path, guard).fit(model, batches("log", count=30))
     assert [incident.step for incident in guard.incidents] == list(range(7, 17)) and model.a.linear.weight.isnan().any()
     assert [incident.path is not None for incident in guard.incidents[:3]] == [True, True, False]
@@ -198,7 +198,7 @@ def test_bad_values_stay_out_of_the_history_and_a_lasting_level_is_accepted():
     detector, chance = SpikeDetector(10), random.Random(0)
 
     def kinds(norms):
-        return [(finding := judge(detector, norm, True, None)) and finding.kind for norm in norms]
+        return [(finding := judge(detector, [Numbers(norm)])) and finding.kind for norm in norms]
 
     assert not any(kinds(chance.lognormvariate(0, 0.4) for _ in range(2000)))
     before = list(detector.history)

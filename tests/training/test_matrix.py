@@ -1,5 +1,8 @@
-"""One oracle for every Trainer configuration. In each, watching leaves the weights bit for bit as they were."""
+"""One oracle for every configuration, under a Trainer and in a plain loop.
 
+In each, watching leaves the weights bit for bit as they were."""
+
+import contextlib
 import itertools
 import random
 
@@ -8,6 +11,7 @@ import torch
 
 import gradlight as gl
 from tests.ranks import on_ranks
+from tests.training import plain
 from tests.training.harness import Net, Setup, loader, trainer_for, weights
 from tests.training.oracle import TAPS, reference
 
@@ -62,6 +66,7 @@ GRID = covering(
 )
 GROUPS = {
     "ddp": DDP,
+    "plain ddp": DDP,
     "three replicas": [Setup(replicas=3, accumulate=2), Setup("16-mixed", "fused", replicas=3)],
     "grid": [*GRID, Setup(spare=True, replicas=2, stages=2, microbatches=3)],
     "stages": [
@@ -72,7 +77,24 @@ GROUPS = {
 }
 
 
-def fit(setup, folder):
+def fit_plain(model, setup, folder, options):
+    def watch(model, optimizer, scaler):
+        if not folder:
+            return contextlib.nullcontext()
+        return gl.watch(model, optimizer, folder, scaler, guard=True, every_n_steps=1, **options)
+
+    plain.train(model, setup, watch)
+
+
+def fit_lightning(model, setup, folder, options):
+    callbacks = [gl.GradientMonitor(**options)] if folder else []
+    trainer_for(setup, folder, *callbacks).fit(model, loader(setup))
+
+
+LOOPS = {"lightning": fit_lightning, "plain": fit_plain}
+
+
+def fit(setup, folder, loop):
     """The weights after training with the monitor, which must be those without it."""
     results = []
     for watched in (False, True):
@@ -82,8 +104,8 @@ def fit(setup, folder):
             for name in model.layers():
                 model.configure_model()
                 model.get_submodule(name).compile(backend=setup.compile, fullgraph=True)
-        monitor = gl.GradientMonitor(taps=TAPS, histogram_every_n_steps=3, signals=["updates", "ranks", "underflow"])
-        trainer_for(setup, watched and folder, *[monitor] * watched).fit(model, loader(setup))
+        options = {"taps": TAPS, "histogram_every_n_steps": 3, "signals": ["updates", "ranks", "underflow"]}
+        LOOPS[loop](model, setup, watched and folder, options)
         results.append(weights(model))
     torch.testing.assert_close(
         *results, rtol=1e-4 if setup.compile == "inductor" else 0, atol=1e-6 * (setup.compile == "inductor")
@@ -110,13 +132,24 @@ def assert_right(setup, folder, ranks):
         assert norms.isnan().any() and norms.isfinite().any()
 
 
-@pytest.mark.parametrize("setup", ALONE, ids=str)
-def test_one_process(setup, tmp_path):
-    assert_right(setup, tmp_path, [fit(setup, tmp_path)])
+def case(setup, loop):
+    marks = [pytest.mark.exhaustive] if setup.compile == "inductor" else [pytest.mark.slow] if setup.compile else []
+    return pytest.param(setup, loop, marks=marks, id=f"{loop}-{setup}")
 
 
-def _fit_all(rank, setups, folder):
-    return [fit(setup, folder / str(place)) for place, setup in enumerate(setups)]
+# Under a scaler, Lightning leaves out the update after a batch with no loss, and still counts it as a step.
+PLAIN = [setup for setup in ALONE if setup.none_at is None or setup.precision != "16-mixed"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "loop"), [*(case(s, "lightning") for s in ALONE), *(case(s, "plain") for s in PLAIN)]
+)
+def test_one_process(setup, loop, tmp_path):
+    assert_right(setup, tmp_path, [fit(setup, tmp_path, loop)])
+
+
+def _fit_all(rank, setups, folder, loop):
+    return [fit(setup, folder / str(place), loop) for place, setup in enumerate(setups)]
 
 
 @pytest.fixture(scope="module")
@@ -126,10 +159,10 @@ def trained(tmp_path_factory):
     def run(group):
         if group not in done:
             setups, folder = GROUPS[group], tmp_path_factory.mktemp("ranks")
-            done[group] = None
+            done[group], loop = None, "plain" if group.startswith("plain") else "lightning"
             done[group] = (
                 folder,
-                on_ranks(setups[0].replicas * setups[0].stages, _fit_all, setups, folder, deadline=300),
+                on_ranks(setups[0].replicas * setups[0].stages, _fit_all, setups, folder, loop, deadline=300),
             )
         assert done[group], "this group's ranks failed in an earlier test"
         return done[group]
@@ -137,6 +170,7 @@ def trained(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("group", "setup"), [(name, s) for name, setups in GROUPS.items() for s in setups], ids=str)
 def test_several_ranks(trained, group, setup):
     (folder, ranks), place = trained(group), GROUPS[group].index(setup)

@@ -21,7 +21,7 @@ from gradlight.integrations.lightning.pipeline.partition import balanced
 from tests.comm import nccl_model
 from tests.ranks import on_ranks
 from tests.training.harness import Net, Setup, loader, trainer, trainer_for, weights
-from tests.training.test_monitor import Any, ones
+from tests.training.helpers import Any, ones
 
 GRID = Setup("64-true", "adam", stages=2, replicas=2, microbatches=3)
 ALONE = Setup("64-true", "adam")

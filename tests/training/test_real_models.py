@@ -11,8 +11,8 @@ from gradlight.events.gradients import Gradients
 from gradlight.events.reader import Run
 from tests.reference import assert_summarizes
 from tests.training.harness import trainer
+from tests.training.helpers import Any, Truth, ones
 from tests.training.real_models import MODELS
-from tests.training.test_monitor import Any, Truth, ones
 
 
 def build(make):

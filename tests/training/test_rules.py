@@ -4,7 +4,7 @@ import torch
 import gradlight as gl
 from tests.ranks import on_ranks
 from tests.training.harness import Net, Setup, loader, trainer, trainer_for, weights
-from tests.training.test_monitor import Any, ones
+from tests.training.helpers import Any, ones
 
 
 def _clipped(rank, setup, folder):

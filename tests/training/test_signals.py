@@ -9,7 +9,7 @@ import gradlight as gl
 from gradlight.monitor.signals import updates
 from tests.ranks import on_ranks
 from tests.training.harness import trainer
-from tests.training.test_monitor import Any, ones
+from tests.training.helpers import Any, ones
 
 SIZE, BATCH, TRUE_SCALE = 200, 4, 50
 

@@ -1,11 +1,10 @@
-"""`replay`: runs an incident's step again, and says where it went wrong."""
+"""Runs an incident's step again, and says where it went wrong."""
 
 import math
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 
@@ -15,9 +14,8 @@ from gradlight.guard.packing import random_state, set_random_state
 from gradlight.guard.replay.growth import NOTABLE, first_grown
 from gradlight.guard.replay.rerun import Outcome, Rerun
 from gradlight.guard.replay.site import Site
+from gradlight.guard.replay.stand_in import StandIn, States
 from gradlight.guard.storage import Stored
-from gradlight.integrations.lightning._compat import is_a
-from gradlight.integrations.lightning.rules import GradientRules
 from gradlight.stats.tally import summarize
 
 
@@ -35,20 +33,8 @@ class ReplayReport:
     __repr__ = __str__
 
 
-def replay(
-    path: str | os.PathLike[str], module: pl.LightningModule, *, rules: GradientRules | None = None
-) -> ReplayReport:
-    """Runs the step of the incident at `path` again, with its weights, batches and random numbers.
-
-    `module` is left as it is. One process plays every rank in turn, unless the replicas sent each other tensors:
-    then call this on as many ranks as there were replicas.
-
-    Args:
-        rules: the run's `GradientRules`, if it had any.
-    """
-    if not is_a(module, "LightningModule", "OptimizedModule"):
-        raise TypeError(f"replay takes a LightningModule, but got {type(module).__name__}.")
-    stored = Stored(path)
+def replay_on(stored: Stored, stand_in: Callable[[int, list[States]], StandIn]) -> ReplayReport:
+    """`stand_in` is called with each replica's first rank, and with the `State`s of each of its stages."""
     facts, replicas = stored.summary, stored.summary["layout"]["replicas"]
     if facts["communicates"] and not (distributed() and dist.get_world_size() == replicas):
         raise ValueError(
@@ -60,7 +46,7 @@ def replay(
     try:
         with torch.compiler.set_stance("force_eager"), torch.enable_grad():
             own = [dist.get_rank()] if facts["communicates"] else range(replicas)
-            outcomes = [Rerun(stored, module, replica, rules).run() for replica in own]
+            outcomes = [Rerun(stored, stand_in, replica).run() for replica in own]
     finally:
         set_random_state(before, device)
     if facts["communicates"]:
@@ -110,7 +96,11 @@ def _spike(facts: dict[str, Any], outcomes: list[Outcome]) -> tuple[Site | None,
 
 
 def _excuses(facts: dict[str, Any], device: torch.device) -> list[str]:
-    reasons = ["The incident holds no weights, so the module's own were used."] * (not facts["weights"])
+    reasons = []
+    if not facts.get("frozen_weights", facts["weights"]):
+        reasons.append(
+            f"The incident holds no {'frozen ' if facts['weights'] else ''}weights, so the module's own were used."
+        )
     if facts["device"] != device.type:
         reasons.append(f"It ran on {facts['device']}, whose random numbers and rounding differ from {device.type}'s.")
     return reasons or ["The code may have changed, or the step depends on compiled kernels, hooks or faulty hardware."]

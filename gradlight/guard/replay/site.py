@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import importlib.util
 import linecache
 import os
 import sys
@@ -9,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-import lightning
-import torch
 from torch.autograd.graph import Node
 
 from gradlight.autograd._compat import custom_function, next_sequence_number, running_node, sequence_number
@@ -18,9 +17,8 @@ from gradlight.events.text import printable
 
 _PACKAGE = Path(__file__).parents[2]
 _RECIPES = f"{_PACKAGE / 'recipes'}{os.sep}"
-_LIBRARIES = tuple(
-    f"{folder}{os.sep}" for folder in (_PACKAGE, *(Path(m.__file__ or "").parent for m in (torch, lightning)))
-)
+_FRAMEWORKS = map(importlib.util.find_spec, ("torch", "lightning", "pytorch_lightning"))  # found, and not imported
+_LIBRARIES = (f"{_PACKAGE}{os.sep}", *(f"{Path(s.origin).parent}{os.sep}" for s in _FRAMEWORKS if s and s.origin))
 
 
 @dataclass(frozen=True)

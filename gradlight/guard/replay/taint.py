@@ -47,6 +47,7 @@ class Taint(OperationMode):
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self._locator, self._order = locator, itertools.count()
         self._origins: dict[int, Origin] = {}
+        self._latest: Origin | None = None
         self.culprits: list[Origin] = []
 
     def _set(self, tensor: Tensor, origin: Origin) -> None:
@@ -67,6 +68,11 @@ class Taint(OperationMode):
             unknown = Origin(next(self._order), self._locator.here("code outside torch"), what)
             self.culprits.append(self._origins.get(id(_memory(tensor)), unknown))
 
+    def blame_latest(self) -> None:
+        """For a step that raised: the last non-finite value that an operation read is likely what it refused."""
+        if self._latest and not self._latest.deliberate:
+            self.culprits.append(self._latest)
+
     def sent(self, message: Outgoing) -> None:
         """The harm may be done on the rank that receives it."""
         origins = (self._origins.get(id(_memory(tensor))) for tensor in message.tensors if _trouble(tensor))
@@ -81,6 +87,7 @@ class Taint(OperationMode):
         troubles = [
             (what, self._origins.get(id(_memory(t)))) for t in tensors_in((read, kwargs)) if (what := _trouble(t))
         ]
+        self._latest = next((origin for _, origin in troubles if origin), self._latest)
         result = func(*args, **kwargs)
         asked = name == "lift_fresh" or any(isinstance(a, float) and math.isinf(a) for a in (*args, *kwargs.values()))
         for tensor in tensors_in(result):

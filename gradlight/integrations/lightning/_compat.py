@@ -1,15 +1,13 @@
-"""Every private torch or Lightning attribute that this layer uses."""
+"""Every private Lightning attribute that this layer uses."""
 
-import contextlib
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
-import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning_utilities.core import rank_zero
-from torch import Tensor
 
 if TYPE_CHECKING:
     Callback = pl.Callback
@@ -42,35 +40,30 @@ def collective_timeout(trainer: pl.Trainer) -> timedelta | None:
     return getattr(trainer.strategy, "_timeout", None)
 
 
-def loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:
-    """The scale on its device, or None before the first backward. `get_scale` would wait for the device."""
-    return scaler._scale
+def overrule_minimum_length(trainer: pl.Trainer) -> None:
+    """`min_epochs` and `min_steps` would keep a run going in spite of `should_stop`."""
+    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
 
 
-def has_unscaled(scaler: torch.amp.GradScaler, optimizer: Any) -> bool:
-    """Whether the scale is out of this optimizer's gradients. A fused optimizer's never is before its step."""
-    state = scaler._per_optimizer_states.get(id(optimizer))
-    return state is not None and state["stage"].name != "READY"
+def batch_index(trainer: pl.Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_idx
 
 
-def share_overflow(scaler: torch.amp.GradScaler, device: torch.device, group: Any) -> Any:
-    """A context in which an overflow on one rank of the group counts on all, so that they skip together."""
-    check = scaler._unscale_grads_
-
-    def shared(*arguments: Any) -> dict[torch.device, Tensor]:
-        found = torch.zeros((), dtype=torch.float32, device=device)
-        for flag in check(*arguments).values():
-            found += flag.to(device)
-        torch.distributed.all_reduce(found, torch.distributed.ReduceOp.MAX, group)
-        return {device: found}
-
-    return replaced(scaler, "_unscale_grads_", shared)
+def skip_loading_data(trainer: pl.Trainer) -> None:
+    """Asking a Trainer for its number of steps makes it set up its data loaders."""
+    vars(trainer.fit_loop)["setup_data"] = lambda: None
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In a few kernel launches, however many tensors there are."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+def module_versions(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Each module's version, which `load_state_dict` reads."""
+    return dict(getattr(state_dict, "_metadata", None) or {})
+
+
+def versioned(items: Iterable[tuple[str, Any]], versions: dict[str, Any]) -> dict[str, Any]:
+    """A state_dict with these `module_versions`."""
+    state_dict = OrderedDict(items)
+    vars(state_dict)["_metadata"] = versions
+    return state_dict
 
 
 def logs_hyperparameters(source: Any) -> bool:
@@ -92,16 +85,3 @@ def forks(strategy: DDPStrategy) -> bool:
 
 def use_ddp_group(strategy: DDPStrategy, group: Any) -> None:
     strategy._ddp_kwargs["process_group"] = group
-
-
-@contextlib.contextmanager
-def replaced(target: object, name: str, value: object) -> Iterator[None]:
-    """Shadows a method of one object for a while, where Lightning offers no hook."""
-    own = vars(target)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

@@ -4,20 +4,17 @@ import contextlib
 import logging
 import os
 import time
-import weakref
-from typing import Any, ClassVar
+from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.loggers import Logger
 
-from gradlight.board.stock_tabs import findings_event
-from gradlight.events.writer import EventWriter
 from gradlight.integrations.lightning._compat import is_a, logs_hyperparameters
 
 log = logging.getLogger(__name__)
 
 
-def _event_folders(trainer: pl.Trainer) -> list[str]:
+def event_folders(trainer: pl.Trainer) -> list[str]:
     """Each TensorBoard logger's folder or, with none, one that is announced."""
     folders = [str(logger.log_dir) for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
     if folders or trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -31,31 +28,8 @@ def _event_folders(trainer: pl.Trainer) -> list[str]:
     return folders
 
 
-class Events:
-    """Rank 0's event files. A Trainer's callbacks share them, as TensorBoard may follow only the newest file."""
-
-    _open: ClassVar["weakref.WeakKeyDictionary[pl.Trainer, Events]"] = weakref.WeakKeyDictionary()
-
-    def __init__(self, folders: list[str]) -> None:
-        self._writers, self._users = [EventWriter(folder) for folder in folders], 0
-        self.conclude = False  # whether to end with the run's findings
-
-    @classmethod
-    def open(cls, trainer: pl.Trainer) -> "Events":
-        events = cls._open.get(trainer)
-        if events is None or not events._users:
-            events = cls._open[trainer] = cls(_event_folders(trainer) if trainer.is_global_zero else [])
-        events._users += 1
-        return events
-
-    def write(self, event: bytes) -> None:
-        for writer in self._writers:
-            writer.write(event)
-
-    def close(self) -> None:
-        self._users -= 1
-        for writer in () if self._users else self._writers:
-            writer.close(epilogue=findings_event if self.conclude else None)
+def incident_folder(trainer: pl.Trainer) -> str:
+    return f"{next(filter(None, (logger.log_dir for logger in trainer.loggers)), trainer.default_root_dir)}/incidents"
 
 
 def other_loggers(trainer: pl.Trainer) -> list[Logger]:

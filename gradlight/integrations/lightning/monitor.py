@@ -1,22 +1,23 @@
 """`GradientMonitor`: the callback."""
 
+import logging
 from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import Any
 
 import lightning.pytorch as pl
-from torch import Tensor
-from torch.optim import Optimizer
+import torch
 
-from gradlight.autograd.names import patterns
-from gradlight.integrations.lightning._compat import Callback
-from gradlight.monitor.monitor import Options, Session
-from gradlight.monitor.signals import SIGNALS
+from gradlight.events import tags
+from gradlight.integrations.lightning.callback import EngineCallback
+from gradlight.integrations.lightning.destination import other_loggers
+from gradlight.monitor.monitor import Monitor
+from gradlight.monitor.options import monitor_options
+from gradlight.monitor.signal import Signal
 from gradlight.monitor.step_record import StepRecord
-from gradlight.stats.summary import Table
+
+log = logging.getLogger(__name__)
 
 
-class GradientMonitor(Callback):
+class GradientMonitor(EngineCallback):
     """Writes statistics of the gradient that the optimizer descends to TensorBoard, from rank 0 for all ranks.
 
     The tags are `overview/grad_norm`, `overview/grad_norm_clipped`, `grad_*/PARAM`, `tap_*/TAP`, and those of
@@ -28,7 +29,7 @@ class GradientMonitor(Callback):
         exclude: patterns for parameters and taps to leave out.
         every_n_steps: how often to sample. `None` follows the Trainer's `log_every_n_steps`.
         histogram_every_n_steps: `None` is ten times `every_n_steps`, and 0 is never.
-        signals: any of `updates`, `ranks`, `noise_scale`, `underflow` and `comm`.
+        signals: any of `updates`, `ranks`, `noise_scale`, `underflow` and `comm`, and instances of `gl.Signal`.
         group_by: patterns for modules whose parameters are shown as one, under the module's name.
         clipped_norm: whether to read the gradients a second time when they have been clipped.
         graph: whether to put the first backward pass in TensorBoard's Graphs tab.
@@ -41,34 +42,20 @@ class GradientMonitor(Callback):
         exclude: str | Sequence[str] = (),
         every_n_steps: int | None = None,
         histogram_every_n_steps: int | None = None,
-        signals: Sequence[str] = ("underflow", "comm"),
+        signals: Sequence[str | Signal] = ("underflow", "comm"),
         *,
         group_by: str | Sequence[str] = (),
         clipped_norm: bool = True,
         graph: bool = True,
     ) -> None:
-        for option, value, least in (
-            ("every_n_steps", every_n_steps, 1),
-            ("histogram_every_n_steps", histogram_every_n_steps, 0),
-        ):
-            if value is not None and (type(value) is not int or value < least):
-                raise ValueError(f"{option} must be None or an integer of at least {least}, but got {value!r}.")
-        signals = [signals] if isinstance(signals, str) else list(dict.fromkeys(signals))
-        if unknown := [name for name in signals if name not in SIGNALS]:
-            raise ValueError(f"there is no signal {unknown[0]!r}. The signals are {', '.join(SIGNALS)}.")
-        self._options = Options(
-            patterns("params", params),
-            None if taps is None else patterns("taps", taps),
-            patterns("exclude", exclude),
-            patterns("group_by", group_by),
-            every_n_steps,
-            histogram_every_n_steps,
-            signals,
-            clipped_norm,
-            graph,
+        super().__init__()
+        self._options = monitor_options(
+            params, taps, exclude, every_n_steps, histogram_every_n_steps, signals, group_by, clipped_norm, graph
         )
-        self._session: Session | None = None
-        self._last = StepRecord(-1, Table(), Table(), {})
+        self._last = StepRecord(-1, {}, {})
+
+    _client: Monitor | None
+    _results = ("_last",)
 
     @property
     def latest(self) -> StepRecord:
@@ -76,62 +63,38 @@ class GradientMonitor(Callback):
 
         On CUDA, reading this waits until the device has finished that step.
         """
-        newest = self._newest()
-        return newest.result() if newest else self._last
-
-    def _newest(self) -> "Future[StepRecord] | None":
-        return self._session.publisher.newest if self._session else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None}
+        return self._client.publisher.latest if self._client else self._last
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        assert self._engine is not None
         # Before the sanity check, because torch.compile ignores hooks added after a module's first call.
-        self._close(failed=True)
-        self._session = Session(trainer, self._options)
-
-    def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if self._session:
-            self._session.begin_batch(batch)
-
-    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
-        if self._session:
-            self._session.before_backward(loss)
-
-    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._session:
-            self._session.in_backward = False
-
-    def on_before_optimizer_step(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
-    ) -> None:
-        if self._session:
-            self._session.before_clipping(optimizer)
-
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if self._session:
-            self._session.end_batch()
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        self._client = Monitor(self._engine, self._options, every, _ToLightning(trainer))
 
     def _catch_up(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._session:
-            self._session.publisher.deliver(wait=True)
+        if self._client:
+            self._client.catch_up()
 
     on_validation_start = on_train_epoch_end = on_train_end = _catch_up
 
-    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if stage == "fit":
-            self._close(failed=False)
+    def _keep_results(self) -> None:
+        self._last = self.latest
 
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
-        self._close(failed=True)
 
-    def _close(self, failed: bool) -> None:
-        newest, session, self._session = self._newest(), self._session, None
-        if session:
-            session.close(failed)
-        if newest and newest.done() and not newest.exception():
-            self._last = newest.result()
+class _ToLightning:
+    """Hands each record to `callback_metrics`, and to the loggers that read no event files."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer, self._loggers = trainer, other_loggers(trainer)
+
+    def __call__(self, record: StepRecord) -> None:
+        if (norm := record.grad_norm) is not None:
+            dtype = torch.float64 if norm > torch.finfo(torch.float32).max else None
+            self._trainer.callback_metrics[tags.GRAD_NORM] = torch.tensor(norm, dtype=dtype, device="cpu")
+        for logger in tuple(self._loggers):
+            try:
+                logger.log_metrics(record.scalars, step=record.step)
+            except Exception as error:  # for instance a full disk, or a tag that this logger forbids
+                self._loggers.remove(logger)
+                log.warning("gradlight: %s gets no more statistics (%s).", type(logger).__name__, error)

@@ -1,8 +1,10 @@
 """A copy of a module as it was at an incident, attached to a Trainer that answers as the real one did."""
 
+import contextlib
 import copy
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
@@ -12,13 +14,13 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
-from gradlight.autograd.names import named_modules, unwrapped
-from gradlight.autograd.pytree import tensors_in
-from gradlight.events.text import listed
-from gradlight.guard.packing import unpack
-from gradlight.guard.recorder import plain_keys
+from gradlight.engine.optimizers import parameters_of
+from gradlight.engine.patching import replaced
+from gradlight.guard.replay.stand_in import OnUpdate, StandIn, States, copy_of, replay_device, restore
 from gradlight.guard.storage import Stored
-from gradlight.integrations.lightning._compat import attached_trainer, replaced
+from gradlight.integrations.lightning._compat import attached_trainer, skip_loading_data
+from gradlight.integrations.lightning.pipeline.batches import batch_size, cut, spans
+from gradlight.integrations.lightning.rules import GradientRules, attached
 
 
 def _trainer(facts: dict[str, Any], rank: int) -> pl.Trainer:
@@ -46,50 +48,63 @@ def _trainer(facts: dict[str, Any], rank: int) -> pl.Trainer:
             enable_progress_bar=False,
         )
     trainer.__class__ = type("Trainer", (pl.Trainer,), answers)
-    trainer.fit_loop.setup_data = lambda: None  # type: ignore[method-assign]
-    trainer.accumulate_grad_batches = facts["accumulate"]
+    skip_loading_data(trainer)
+    trainer.accumulate_grad_batches = facts["accumulate"] or 1
     trainer.state.fn, trainer.state.stage = TrainerFn.FITTING, RunningStage.TRAINING
     return trainer
 
 
-def stand_in(
-    stored: Stored, module: pl.LightningModule, rank: int, states: Sequence[dict[str, Any]]
-) -> pl.LightningModule:
-    facts, trainer = stored.summary, _trainer(stored.summary, rank)
-    # An attribute that is part of a graph, such as a kept activation, cannot be deep-copied as it is.
-    kept = (tensor for part in module.modules() for tensor in tensors_in(vars(part)) if tensor.grad_fn)
-    model: Any = copy.deepcopy(unwrapped(module), {id(tensor): tensor.detach().clone() for tensor in kept})
-    trainer.datamodule = getattr(attached_trainer(module), "datamodule", None)  # type: ignore[attr-defined]
-    model.trainer = trainer
-    model.log = model.log_dict = lambda *_, **__: None
-    trainer.strategy.connect(model)
-    model.configure_model()
-    trainer.precision_plugin.convert_module(model)
-    if facts["weights"]:
-        _load(model, {k: v for s in range(facts["layout"]["stages"]) for k, v in _weights(stored, s).items()})
-    modules = dict(named_modules(model))
-    for name, state in (item for own in states for item in own.items() if item[0] in modules):
-        modules[name].set_extra_state(unpack(state))
-    model.to(trainer.strategy.root_device).zero_grad()
-    for name, part in modules.items():
-        part.training = name not in facts["in_eval"]
-    trainer.strategy.setup_optimizers(trainer)
-    return model  # type: ignore[no-any-return]
+class TrainerStandIn(StandIn):
+    model: Any
 
+    def __init__(
+        self, stored: Stored, module: Any, rules: GradientRules | None, rank: int, states: Sequence[States]
+    ) -> None:
+        self._facts, self._rules, self.device = stored.summary, copy.deepcopy(rules), replay_device(stored)
+        self.model = model = copy_of(module)
+        self._trainer = trainer = _trainer(stored.summary, rank)
+        trainer.datamodule = getattr(attached_trainer(module), "datamodule", None)  # type: ignore[attr-defined]
+        model.trainer = trainer
+        model.log = model.log_dict = lambda *_, **__: None
+        trainer.strategy.connect(model)
+        model.configure_model()
+        trainer.precision_plugin.convert_module(model)
+        restore(model, stored, states)
+        trainer.strategy.setup_optimizers(trainer)
 
-def _weights(stored: Stored, stage: int) -> dict[str, Any]:
-    return unpack(stored.load(f"weights_{stage}.pt"))  # type: ignore[no-any-return]
+    @contextlib.contextmanager
+    def without_updates(self, on_update: OnUpdate) -> Iterator[None]:
+        def step(index: int, closure: Any = None) -> Any:
+            loss = closure() if closure else None
+            if index == self._facts["optimizer"]:
+                on_update(parameters_of(self._trainer.optimizers[index]))
+            return loss
 
+        with contextlib.ExitStack() as stack:
+            if self._rules:
+                stack.enter_context(attached(self._rules, self.model))
+            for index, optimizer in enumerate(self._trainer.optimizers):
+                stack.enter_context(replaced(optimizer, "step", functools.partial(step, index)))
+            yield
 
-def _load(model: pl.LightningModule, weights: dict[str, Any]) -> None:
-    keys = plain_keys(model)
-    own = {key: weights[plain] for key, plain in keys.items() if plain in weights}
-    missing = [plain for plain in keys.values() if plain not in weights and not plain.endswith("_extra_state")]
-    if odd := [*missing, *(weights.keys() - keys.values())]:
-        raise ValueError(
-            f"this incident is from another model than {type(model).__name__}: they differ in {listed(odd)}."
-        )
-    try:
-        model.load_state_dict(own, strict=False)
-    except RuntimeError as error:
-        raise ValueError(f"this incident is from another model: {str(error).splitlines()[1].strip()}") from None
+    def microbatches(self, batch: Any) -> Iterator[tuple[Any, float]]:
+        model = self.model
+        batch = model.transfer_batch_to_device(batch, model.device, 0)
+        if self._facts["microbatches"] == 1 and self._facts["layout"]["stages"] == 1:
+            yield batch, 1.0
+            return
+        inputs, targets = model.split_batch(batch)
+        size = batch_size(inputs)
+        for span in spans(size, self._facts["microbatches"]):
+            halves = cut(inputs, span, size), cut(targets, span, size)
+            with replaced(model, "split_batch", lambda _, halves=halves: halves):
+                yield cut(batch, span, size), len(span) / size
+
+    def train(self, batch: Any, index: int, backward: Callable[..., None]) -> None:
+        model = self.model
+        with replaced(model, "manual_backward", backward), self._trainer.precision_plugin.train_step_context():
+            output = model.training_step(batch, index)
+        if model.automatic_optimization:
+            backward(output.get("loss") if isinstance(output, dict) else output)
+            self._trainer.optimizers[0].step()
+            model.zero_grad()

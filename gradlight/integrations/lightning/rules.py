@@ -13,23 +13,23 @@ from gradlight.autograd.module_hook import ModuleHook
 from gradlight.autograd.names import known_names, matched_nowhere, patterns, select_modules
 from gradlight.autograd.pytree import map_tensors
 from gradlight.autograd.rewrite import Rule, check_rule, rewrite
-from gradlight.engine.host_group import HostGroup
-from gradlight.engine.layout import Layout
-from gradlight.engine.units import true_units
 from gradlight.events.text import listed
 from gradlight.integrations.lightning._compat import Callback
+from gradlight.integrations.lightning.loop import host_group, layout_of
+from gradlight.integrations.lightning.units import true_units
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
 
-class _RuleHook(ModuleHook):
+class _RuleHook:
     def __init__(self, module: nn.Module, rule: Rule) -> None:
-        super().__init__(module, prepend=True)  # before any tap's hook, so a tap sees the gradient before the rule
         self._rule, self.called = rule, False
+        # Before any tap's hook, so that a tap sees the gradient before the rule.
+        self.remove = ModuleHook(module, self._after_forward, prepend=True).remove
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    def _after_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         self.called = True
         return map_tensors(self._rewritten, output) if torch.is_grad_enabled() else None
 
@@ -78,11 +78,11 @@ class GradientRules(Callback):
                 part.load_state_dict(state_dict["rules"][key])
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._replicas = Layout.of(trainer, "GradientRules").replicas
+        self._replicas = layout_of(trainer, "GradientRules").replicas
         unmatched = [("rules", p.text) for p in self._patterns if not p.optional and not any(p.modules(pl_module))]
-        peers = HostGroup(trainer)
-        error = peers.combine((unmatched, known_names(pl_module) if unmatched else []), matched_nowhere)
-        peers.close()
+        host = host_group(trainer)
+        error = host.combine(lambda: (unmatched, known_names(pl_module) if unmatched else []), matched_nowhere)
+        host.close()
         if error:
             raise error
         self._unproven = self._hooks.enter_context(attached(self, pl_module))

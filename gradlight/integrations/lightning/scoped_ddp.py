@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from gradlight.comm.grid import Grid
 from gradlight.comm.scope import Scope, chain_of, check_timeout, cross_rank, hold
-from gradlight.integrations.lightning._compat import replaced
+from gradlight.engine.patching import replaced
 
 
 class ScopedDDP(DDPStrategy):

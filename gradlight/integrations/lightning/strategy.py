@@ -1,7 +1,6 @@
 """`GridStrategy`: pipeline stages by DDP replicas."""
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,14 +16,24 @@ from torch.optim import LBFGS, Optimizer
 from gradlight.comm.grid import Grid, check_grid
 from gradlight.comm.schedule import SCHEDULES
 from gradlight.comm.scope import Scope
-from gradlight.engine.units import scaler_of, true_units
-from gradlight.integrations.lightning._compat import accumulating, forks, is_a, replaced, share_overflow, use_ddp_group
+from gradlight.engine._compat import share_overflow
+from gradlight.engine.patching import replaced
+from gradlight.integrations.lightning._compat import (
+    accumulating,
+    batch_index,
+    forks,
+    is_a,
+    module_versions,
+    use_ddp_group,
+    versioned,
+)
 from gradlight.integrations.lightning.pipeline.checkpoints import OptimizerShare, check_same_groups, whole_model_state
 from gradlight.integrations.lightning.pipeline.layers import Layers
 from gradlight.integrations.lightning.pipeline.module import PipelineModule
 from gradlight.integrations.lightning.pipeline.partition import check_partition
 from gradlight.integrations.lightning.pipeline.runner import Runner
 from gradlight.integrations.lightning.scoped_ddp import ScopedDDP
+from gradlight.integrations.lightning.units import scaler_of, true_units
 
 
 class GridStrategy(ScopedDDP):
@@ -173,7 +182,7 @@ class GridStrategy(ScopedDDP):
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         module = self.lightning_module
         assert module is not None
-        if self._runner and module.trainer.fit_loop.epoch_loop.batch_idx % module.trainer.accumulate_grad_batches == 0:
+        if self._runner and batch_index(module.trainer) % module.trainer.accumulate_grad_batches == 0:
             self.optimizers[0].zero_grad()  # Lightning's own comes after most micro-batches' backward
         with true_units(module.trainer, self.replicas):
             return super().training_step(*args, **kwargs)
@@ -219,9 +228,8 @@ class GridStrategy(ScopedDDP):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if split := self._split:
             saved = checkpoint["state_dict"]
-            own: Any = OrderedDict((k, v) for k, v in saved.items() if split.layer_of(k) in (None, *split.held))
-            own._metadata = getattr(saved, "_metadata", None)
-            checkpoint = {"state_dict": own}
+            own = ((key, value) for key, value in saved.items() if split.layer_of(key) in (None, *split.held))
+            checkpoint = {"state_dict": versioned(own, module_versions(saved))}
         super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

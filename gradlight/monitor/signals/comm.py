@@ -1,30 +1,30 @@
 """`comm_bytes`, `comm_wait_seconds` and `comm_grad_norm`, each `/SRC_to_DST` in the direction of travel."""
 
-from gradlight.comm.messages import Incoming, watchers
+import functools
+
+from gradlight.comm.messages import Incoming, watching
 from gradlight.engine.units import unscale
-from gradlight.monitor.sample import HostSample, Sample
-from gradlight.monitor.signals.base import Signal, norms
+from gradlight.monitor.sample import HostSample
+from gradlight.monitor.signals.base import BuiltInSignal, Hooks, norms
 
 
-class Traffic(Signal):
+class Traffic(BuiltInSignal):
     """Each link is measured by its receiver, during training batches."""
 
-    def begin(self, sample: Sample) -> None:
-        def received(source: int, destination: int, message: Incoming, waited: float) -> None:
-            if not self.context.trainer.training:
-                return
-            link = f"{source}_to_{destination}"
-            sample.numbers[f"comm_bytes/{link}"] += message.offer.nbytes
-            sample.numbers[f"comm_wait_seconds/{link}"] += waited
-            if message.offer.answers:
-                scale = unscale(self.context.trainer) / self.context.layout.replicas
-                sample.tallies["comm"].add(((link, grad) for grad in message.tensors), scale=scale)
+    name = "comm"
 
-        self._watcher = received
-        watchers.append(received)
+    def hooks(self) -> Hooks:
+        yield watching(functools.partial(self.safely, self._received))
 
-    def end(self, sample: Sample) -> None:
-        watchers.remove(self._watcher)
+    def _received(self, source: int, destination: int, message: Incoming, waited: float) -> None:
+        if not self.loop.training:
+            return
+        link, pending = f"{source}_to_{destination}", self.context.pending
+        pending.numbers[f"comm_bytes/{link}"] += message.offer.nbytes
+        pending.numbers[f"comm_wait_seconds/{link}"] += waited
+        if message.offer.answers:
+            scale = unscale(self.loop.scaler) / self.layout.replicas
+            pending.tallies["comm"].add(((link, grad) for grad in message.tensors), scale=scale)
 
     def scalars(self, whole: HostSample) -> dict[str, float]:
         totals = {tag: value for tag, value in whole.numbers.items() if tag.startswith("comm_")}

@@ -3,20 +3,22 @@
 import torch
 from torch import Tensor
 
-from gradlight.monitor.sample import HostSample, Sample
-from gradlight.monitor.signals.base import Signal
+from gradlight.monitor.sample import HostSample
+from gradlight.monitor.signals.base import BuiltInSignal
 from gradlight.stats.columns import EDGES, ascending
 
 _SMALLEST_NORMAL = torch.finfo(torch.float16).tiny
 _SUBNORMAL = (EDGES[:-1] >= -_SMALLEST_NORMAL) & (EDGES[1:] <= _SMALLEST_NORMAL)
 
 
-class Underflow(Signal):
+class Underflow(BuiltInSignal):
     """Under fp16 only. It counts the scaled gradient, as that is what must fit. Zeros are in `zero_frac`."""
 
-    def tap(self, sample: Sample, name: str, grad: Tensor) -> None:
-        if str(self.context.trainer.precision).startswith("16"):
-            sample.tallies["underflow"].add([(name, grad)], histogram=True)
+    name = "underflow"
+
+    def on_scaled_gradient(self, name: str, grad: Tensor) -> None:
+        if self.loop.precision.startswith("16"):
+            self.context.pending.like_a_tap("underflow").add([(name, grad)], histogram=True)
 
     def scalars(self, whole: HostSample) -> dict[str, float]:
         table = whole.table("underflow")

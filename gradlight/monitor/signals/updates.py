@@ -8,35 +8,40 @@ from torch import Tensor
 from gradlight.engine.layout import local
 from gradlight.engine.optimizers import parameters_of
 from gradlight.monitor.labels import HIDDEN
-from gradlight.monitor.sample import HostSample, Sample
-from gradlight.monitor.signals.base import Signal, norms
+from gradlight.monitor.sample import HostSample
+from gradlight.monitor.signals.base import BuiltInSignal, Context, norms, trainable
 from gradlight.stats.memory import in_memory_order
 
 BUDGET = 1 << 21  # weights copied before an update, over all parameters
 LEAST = 1 << 10  # of each parameter, however many there are
 
 
-class Updates(Signal):
+class Updates(BuiltInSignal):
     """Small parameters are copied whole. Past the budget, the large ones are sampled at an even stride."""
 
-    def begin(self, sample: Sample) -> None:
+    name = "updates"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._seen: set[Tensor] = set()
         self._before: list[tuple[Tensor, int, Tensor]] = []
 
-    @torch.no_grad()
-    def step(self, sample: Sample, parameters: list[Tensor]) -> None:
-        labels, hookable = self.context.labels, self.context.hookable
-        shown = [p for p in hookable(parameters) if labels[p] != HIDDEN]
-        weights = self.context.layout.own_parts((p, p) for p in shown)
-        sample.tallies["weight"].add((labels[p], weight) for p, weight in weights)
-        everything = [p for optimizer in self.context.trainer.optimizers for p in parameters_of(optimizer)]
-        limit = _limit([local(p).numel() for p in hookable(everything)])
+    def before_clipping(self, parameters: list[Tensor]) -> None:
+        labels = self.context.labels
+        shown = [p for p in trainable(parameters) if p not in self._seen and labels[p] != HIDDEN]
+        self._seen.update(shown)
+        weights = self.layout.own_parts((p, p) for p in shown)
+        self.context.sample.tallies["weight"].add((labels[p], weight) for p, weight in weights)
+        everything = [p for optimizer in self.loop.optimizers for p in parameters_of(optimizer)]
+        limit = _limit([local(p).numel() for p in trainable(everything)])
         for parameter, weight in weights:
             if weight.layout is torch.strided and weight.numel():
                 stride = _stride(weight.numel(), limit)
                 self._before.append((parameter, stride, _every(weight, stride).clone()))
 
-    @torch.no_grad()
-    def end(self, sample: Sample) -> None:
+    before_closure = before_clipping
+
+    def end_update(self) -> None:
         changes = []
         for parameter, stride, before in self._before:
             weight = local(parameter)
@@ -44,8 +49,8 @@ class Updates(Signal):
             if stride > 1:
                 change *= math.sqrt(weight.numel() / change.numel())
             changes.append((self.context.labels[parameter], change))
-        sample.tallies["update"].add(changes)
-        self._before = []
+        self.context.sample.tallies["update"].add(changes)
+        self._seen, self._before = set(), []
 
     def scalars(self, whole: HostSample) -> dict[str, float]:
         weights, changes = norms(whole.shown("weight")), norms(whole.shown("update"))

@@ -1,6 +1,5 @@
 """Between the stages' state and a checkpoint that is exactly the one a single process would write."""
 
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from gradlight.autograd.pytree import map_tensors
 from gradlight.comm.grid import Grid
 from gradlight.engine.host_group import collect
 from gradlight.engine.optimizers import parameters_of
+from gradlight.integrations.lightning._compat import module_versions, versioned
 
 
 def from_all_stages(grid: Grid, own: Any) -> list[Any]:
@@ -34,12 +34,9 @@ def check_same_groups(grid: Grid, whole_model: nn.Module, optimizers: Sequence[O
 
 
 def whole_model_state(grid: Grid, own: dict[str, Any]) -> dict[str, Any]:
-    whole: Any = OrderedDict()
-    whole._metadata = {}  # each module's version, which load_state_dict reads
-    for part, versions in from_all_stages(grid, (dict(own), getattr(own, "_metadata", {}))):
-        whole.update(part)
-        whole._metadata.update(versions)
-    return whole or own
+    stages = from_all_stages(grid, (dict(own), module_versions(own)))
+    versions = {name: version for _, theirs in stages for name, version in theirs.items()}
+    return versioned((item for part, _ in stages for item in part.items()), versions) or own
 
 
 class OptimizerShare:

@@ -19,10 +19,10 @@ from gradlight.comm.messages import Incoming, Outgoing
 from gradlight.comm.scope import Scope
 from gradlight.comm.stage import Stage
 from gradlight.engine.optimizers import parameters_of
-from gradlight.engine.units import scaler_of
-from gradlight.integrations.lightning._compat import replaced
+from gradlight.engine.patching import replaced
 from gradlight.integrations.lightning.pipeline.batches import batch_size, cut, spans
 from gradlight.integrations.lightning.pipeline.logs import HeldLogs
+from gradlight.integrations.lightning.units import scaler_of
 
 
 class Runner:

@@ -1,0 +1,45 @@
+"""A run's event file. The monitor and the guard share it, as TensorBoard may follow only the newest file."""
+
+import threading
+from collections.abc import Callable
+
+from gradlight.engine.loop import Loop
+from gradlight.events import encoding, tags
+from gradlight.events.writer import EventWriter
+
+
+class EventFile:
+    """It is opened by the first write, on rank 0. The other ranks' writes are dropped.
+
+    Attributes:
+        epilogues: each gets the folder once all else is in it, and returns one last event.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._writers: list[EventWriter] | None = None if loop.layout.rank == 0 else []
+        self._opening = threading.Lock()
+        self._attempt_noted = False
+        self.epilogues: list[Callable[[str], bytes]] = []
+
+    def write(self, event: bytes) -> None:
+        with self._opening:
+            if self._writers is None:
+                self._writers = []  # stays so if the folders cannot be told
+                self._writers = [EventWriter(folder) for folder in self._loop.event_folders()]
+        for writer in self._writers:
+            writer.write(event)
+
+    def note_attempt(self, step: int) -> None:
+        """Training begins at this step, so what earlier files say of it and of later ones no longer holds."""
+        if not self._attempt_noted:
+            self._attempt_noted = True
+            self.write(encoding.event(step, encoding.note(tags.ATTEMPT, {})))
+
+    def note_unchecked(self, part: str, reason: str) -> None:
+        self.write(encoding.event(0, encoding.note(tags.UNCHECKED, {"part": part, "reason": reason})))
+
+    def close(self) -> None:
+        writers, self._writers = self._writers or [], []
+        for writer in writers:
+            writer.close(epilogues=self.epilogues)

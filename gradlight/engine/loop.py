@@ -1,0 +1,98 @@
+"""The facts of a run, which an adapter supplies for its kind of training loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gradlight.engine.layout import Layout
+
+
+class Loop(ABC):
+    """An adapter subclasses this, and calls the `Engine` at those moments that its loop can tell.
+
+    Attributes:
+        model: names are relative to it.
+        reports_batches: whether the adapter calls `end_batch`. If not, the engine finds where updates end from the
+            optimizers' steps.
+        reports_backward: whether it calls `before_backward`, `after_backward` and `before_clipping`. If not, the
+            engine intercepts backward, and reads the gradients at its end.
+        averages_in_backward: False if the user's code averages the replicas' gradients, after backward.
+        clips: whether the loop is known to clip.
+        sets_true_units: whether it runs each forward pass under `gl.gradient_scale`.
+        timeout: for the collectives on the host.
+    """
+
+    model: nn.Module
+    layout: Layout
+    reports_batches: bool = False
+    reports_backward: bool = False
+    averages_in_backward: bool = True
+    clips: bool = False
+    sets_true_units: bool = False
+    timeout: timedelta | None = None
+
+    @property
+    @abstractmethod
+    def optimizers(self) -> Sequence[Optimizer]: ...
+
+    @property
+    @abstractmethod
+    def scaler(self) -> torch.amp.GradScaler | None:
+        """None unless it is enabled."""
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @property
+    @abstractmethod
+    def precision(self) -> str:
+        """In Lightning's words, such as `bf16-mixed`."""
+
+    @property
+    def accumulate(self) -> int | None:
+        """The number that each batch's loss is divided by, if that is known."""
+        return None
+
+    @property
+    def training(self) -> bool:
+        """False while the loop validates."""
+        return torch.is_grad_enabled()
+
+    def edits_gradients(self, optimizer: Optimizer) -> bool:
+        """Whether users' code runs between the two readings of a gradient. It may change one through `.data`, which
+        leaves no trace on the tensor, so the second reading cannot be spared."""
+        return True
+
+    @abstractmethod
+    def step(self, updates: int) -> int:
+        """The place on the x-axis, given the number of updates that the engine has seen end."""
+
+    @abstractmethod
+    def event_folders(self) -> list[str]:
+        """Asked once, on rank 0."""
+
+    @abstractmethod
+    def incident_folder(self) -> str:
+        """Where incidents go unless the user says. Asked on rank 0."""
+
+    @abstractmethod
+    def hyperparameters(self) -> dict[str, Any]:
+        """For TensorBoard's HParams tab."""
+
+    def replay_facts(self) -> dict[str, Any]:
+        """What an incident must hold, as plain data, to be replayed under this kind of loop."""
+        return {}
+
+    @abstractmethod
+    def replay_call(self, path: str) -> str:
+        """What a user of this loop types to replay the incident at `path`."""
+
+    @abstractmethod
+    def stop(self, reason: str) -> None:
+        """Ends the run. Called on every rank, after the batch in which the guard decided so."""

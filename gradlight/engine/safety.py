@@ -1,0 +1,58 @@
+"""Watching ends nothing: a part that fails is switched off, and training goes on."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gradlight.engine.host_group import PeerFailed
+from gradlight.events.text import describe
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+class SafetyNet:
+    """All of the monitor's and the guard's work runs through `call`, under the name of its part.
+
+    A part that works on one rank alone is switched off there. A part with collectives runs them through a
+    `HostGroup`, which fails on all ranks together. With `GRADLIGHT_STRICT=1` a failure is raised instead.
+
+    Attributes:
+        off: why each part was switched off.
+    """
+
+    def __init__(self, on_switch_off: Callable[[str, str], None]) -> None:
+        self.off: dict[str, str] = {}
+        self._on_switch_off = on_switch_off
+        self._strict = os.environ.get("GRADLIGHT_STRICT", "0") not in ("", "0")
+
+    def call(
+        self, part: str, function: Callable[..., Result], *arguments: Any, on_failure: Callable[[], None] | None = None
+    ) -> Result | None:
+        """The function's result, or None if the part is off."""
+        if part in self.off:
+            return None
+        try:
+            return function(*arguments)
+        except Exception as error:
+            if self._strict:
+                raise
+            reason = str(error) if isinstance(error, PeerFailed) else describe(error)
+            if not isinstance(error, PeerFailed):  # the rank that failed has said so
+                log.warning(
+                    "gradlight: %s failed and is switched off (%s). Training goes on. GRADLIGHT_STRICT=1 raises the "
+                    "error instead.",
+                    part,
+                    reason,
+                )
+            self.switch_off(part, reason)
+            if on_failure:
+                self.call(f"stopping {part}", on_failure)
+            return None
+
+    def switch_off(self, part: str, reason: str) -> None:
+        if part not in self.off:
+            self.off[part] = reason
+            self._on_switch_off(part, reason)

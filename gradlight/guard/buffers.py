@@ -1,0 +1,122 @@
+"""A copy of what a forward pass may change: buffers, such as BatchNorm's, and every `State`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from gradlight.autograd.module_hook import ModuleHook
+from gradlight.autograd.names import named_modules
+from gradlight.autograd.state import State, snapshot
+from gradlight.engine._compat import copy_all, own_buffers
+from gradlight.engine.layout import local
+from gradlight.stats.columns import NONFINITE
+from gradlight.stats.summary import Table
+from gradlight.stats.tally import Tally
+
+
+def _writable(tensor: Tensor) -> bool:
+    """An expanded tensor cannot be changed in place, so it needs no copy."""
+    if is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        return False
+    return all(stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def _poison(tensor: Tensor | None) -> int:
+    """How many elements are NaN or +Inf. -Inf is what a mask is made of."""
+    if tensor is None or not _writable(tensor) or not tensor.is_floating_point():
+        return 0
+    return int((~(local(tensor) < torch.inf)).sum())
+
+
+class Buffers:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        modules = {module: name for name, module in named_modules(model)}
+        self._tables = [(f"{modules[m]}." if modules.get(m) else "", own_buffers(m)) for m in model.modules()]
+        self._states = [module for module in model.modules() if isinstance(module, State)]
+        self._originals: dict[tuple[int, str], Tensor] = {}
+        self._copies: dict[Tensor, Tensor] = {}
+        self._undo: list[Callable[[], None]] = []
+        self._harmless: dict[str, float] = {}  # counts of non-finite elements that were looked at, and are no poison
+
+    def _places(self) -> Iterator[tuple[str, dict[str, Tensor | None], str, Tensor]]:
+        for prefix, table in self._tables:
+            yield from ((prefix, table, name, tensor) for name, tensor in table.items() if tensor is not None)
+
+    def hooks(self) -> Iterator[ModuleHook]:
+        """A lazy module makes its buffers just before its first forward, so they are copied then."""
+        for module in self._model.modules():
+            if lazy := [tensor for tensor in module.buffers(recurse=False) if is_lazy(tensor)]:
+                yield ModuleHook(module, functools.partial(self._materialized, lazy), before=True)
+
+    def _materialized(self, tensors: Sequence[Tensor], *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._copies |= {t: t.detach().clone() for t in tensors if t not in self._copies and _writable(t)}
+
+    @torch.no_grad()
+    def save(self) -> None:
+        self._originals = {(id(table), name): tensor for _, table, name, tensor in self._places()}
+        present = list(filter(_writable, self._originals.values()))
+        kept = {t: copy for t in present if (copy := self._copies.get(t)) is not None and copy.shape == t.shape}
+        copy_all(list(kept.values()), list(kept))
+        self._copies = {tensor: kept[tensor] if tensor in kept else tensor.clone() for tensor in present}
+        self._undo = [snapshot(state) for state in self._states]
+
+    def read(self) -> Tally[str]:
+        """The buffers as they are now, for `poisoned`."""
+        tally: Tally[str] = Tally()
+        floats = ((prefix + name, t) for prefix, _, name, t in self._places() if t.is_floating_point() and _writable(t))
+        tally.add((name, local(tensor)) for name, tensor in floats)
+        return tally
+
+    def poisoned(self, now: Table[str]) -> list[str]:
+        """The buffers with more NaN or +Inf than at the last `save`."""
+        counts = dict(zip(now.keys, now.rows[:, NONFINITE].tolist(), strict=True))
+        suspects = {name for name, count in counts.items() if count != self._harmless.get(name, 0)}
+        found = []
+        for prefix, table, name, tensor in self._places() if suspects else ():
+            if prefix + name in suspects:
+                original = self._originals.get((id(table), name))
+                if _poison(tensor) > (0 if original is None else _poison(self._copies.get(original))):
+                    found.append(prefix + name)
+                else:
+                    self._harmless[prefix + name] = counts[prefix + name]
+        return found
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """A buffer that has appeared or grown is likely a cache, whose module remembers its size. It stays, unless
+        it is poisoned."""
+        for _, table, name, tensor in list(self._places()):
+            original = self._originals.get((id(table), name))
+            if tensor is not original and (
+                (original is not None and original.shape == tensor.shape) or _poison(tensor)
+            ):
+                table[name] = original
+        self._copy_back()
+
+    def _copy_back(self) -> None:
+        for tensor, copy in self._copies.items():
+            # Through .data, so that a graph which saved the tensor for a later backward does not notice.
+            (tensor.data if tensor.shape == copy.shape else tensor.resize_(copy.shape)).copy_(copy)
+        for undo in self._undo:
+            undo()
+
+    @contextlib.contextmanager
+    def as_saved(self) -> Iterator[None]:
+        """Within this, the model is as it was at the last `save`."""
+        now, places = Buffers(self._model), list(self._places())
+        now.save()
+        self.restore()
+        try:
+            yield
+        finally:
+            for _, table, name, tensor in places:
+                table[name] = tensor
+            with torch.no_grad():
+                now._copy_back()

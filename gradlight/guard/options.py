@@ -1,0 +1,44 @@
+"""The guard's options, checked once for every kind of loop."""
+
+import os
+from dataclasses import dataclass
+
+ACTIONS = ("skip", "stop", "report")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`gl.GradientGuard` says what each one means."""
+
+    on_nonfinite: str
+    on_spike: str
+    dirpath: str | None
+    max_skips: int
+    max_incidents: int
+    max_bytes: int
+    spike_factor: float
+
+
+def guard_policy(
+    on_nonfinite: str = "skip",
+    on_spike: str = "report",
+    dirpath: str | os.PathLike[str] | None = None,
+    spike_factor: float = 10.0,
+    max_skips: int = 10,
+    max_incidents: int = 10,
+    max_bytes: int = 1 << 30,
+) -> Policy:
+    for option, action in (("on_nonfinite", on_nonfinite), ("on_spike", on_spike)):
+        if action not in ACTIONS:
+            raise ValueError(f"{option} must be one of {', '.join(ACTIONS)}, but got {action!r}.")
+    for option, value, least in (
+        ("max_skips", max_skips, 1),
+        ("max_incidents", max_incidents, 0),
+        ("max_bytes", max_bytes, 0),
+    ):
+        if type(value) is not int or value < least:
+            raise ValueError(f"{option} must be an integer of at least {least}, but got {value!r}.")
+    if not isinstance(spike_factor, int | float) or not spike_factor > 1:
+        raise ValueError(f"spike_factor must be a number above 1, but got {spike_factor!r}.")
+    folder = None if dirpath is None else os.fspath(dirpath)
+    return Policy(on_nonfinite, on_spike, folder, max_skips, max_incidents, max_bytes, spike_factor)

@@ -1,0 +1,86 @@
+"""What stands in for the training loop in a replay, around a copy of the model as it was at the incident."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from gradlight.autograd.names import named_modules, unwrapped
+from gradlight.autograd.pytree import tensors_in
+from gradlight.engine._compat import own_buffers
+from gradlight.events.text import listed
+from gradlight.guard.packing import unpack
+from gradlight.guard.snapshot import plain_keys
+from gradlight.guard.storage import Stored
+
+States = dict[str, Any]  # one rank's, by their modules' names
+OnUpdate = Callable[[Iterable[Tensor]], None]
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class StandIn(ABC):
+    """Each adapter has one."""
+
+    model: nn.Module
+    device: torch.device
+
+    @abstractmethod
+    def without_updates(self, on_update: OnUpdate) -> AbstractContextManager[None]:
+        """Within this no optimizer steps. Where the incident's would have, `on_update` gets its parameters."""
+
+    @abstractmethod
+    def microbatches(self, batch: Any) -> Iterator[tuple[Any, float]]:
+        """The parts of a stored batch on the device, each with its share of the loss."""
+
+    @abstractmethod
+    def train(self, batch: Any, index: int, backward: Callable[..., None]) -> None:
+        """One micro-batch. `backward(loss)` stands for `loss.backward()`."""
+
+
+def replay_device(stored: Stored) -> torch.device:
+    cuda = stored.summary["device"] == "cuda" and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+
+
+def copy_of(module: Model) -> Model:
+    # An attribute that is part of a graph, such as a kept activation, cannot be deep-copied as it is.
+    kept = (tensor for part in module.modules() for tensor in tensors_in(vars(part)) if tensor.grad_fn)
+    return copy.deepcopy(unwrapped(module), {id(tensor): tensor.detach().clone() for tensor in kept})  # type: ignore[return-value]
+
+
+def restore(model: nn.Module, stored: Stored, states: Sequence[States]) -> None:
+    """Gives the model the incident's weights, states, modes and device."""
+    facts, modules = stored.summary, dict(named_modules(model))
+    if facts["weights"]:
+        _load(model, unpack(stored.weights()), complete=facts.get("frozen_weights", True))
+    for name, state in (item for own in states for item in own.items() if item[0] in modules):
+        modules[name].set_extra_state(unpack(state))
+    model.to(replay_device(stored)).zero_grad()
+    for name, part in modules.items():
+        part.training = name not in facts["in_eval"]
+
+
+def _load(model: nn.Module, weights: dict[str, Any], complete: bool) -> None:
+    for prefix, module in named_modules(model):  # a buffer may have been None then, or be None now
+        for name, now in (table := own_buffers(unwrapped(module))).items():
+            if now is None and isinstance(saved := weights.get(f"{prefix}.{name}".lstrip(".")), Tensor):
+                table[name] = saved.clone()
+    keys, entries = plain_keys(model), model.state_dict(keep_vars=True)
+    required = [
+        keys[key]
+        for key, value in entries.items()
+        if complete and isinstance(value, nn.Parameter) and not is_lazy(value)
+    ]
+    if odd := [*(key for key in required if key not in weights), *(weights.keys() - keys.values())]:
+        raise ValueError(
+            f"this incident is from another model than {type(model).__name__}: they differ in {listed(odd)}."
+        )
+    try:
+        model.load_state_dict({key: weights[plain] for key, plain in keys.items() if plain in weights}, strict=False)
+    except RuntimeError as error:
+        raise ValueError(f"this incident is from another model: {str(error).splitlines()[1].strip()}") from None

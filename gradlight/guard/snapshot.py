@@ -1,0 +1,58 @@
+"""A model's weights and states, as an incident stores them."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from gradlight.autograd.names import named_modules, unwrapped
+from gradlight.autograd.state import State
+from gradlight.engine.layout import is_distributed, whole
+from gradlight.guard.evidence import nbytes
+from gradlight.guard.packing import pack
+
+
+def plain_keys(model: nn.Module) -> dict[str, str]:
+    """Each key of the state_dict, as it would be without compile and checkpoint wrappers."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    names = {paths[id(unwrapped(module))]: name for name, module in named_modules(model)}
+    parts = {key: key.rpartition(".") for key in model.state_dict(keep_vars=True)}
+    return {key: ".".join(filter(None, [names.get(path, path), own])) for key, (path, _, own) in parts.items()}
+
+
+class Snapshot:
+    """Buffers and states are copied at once. Parameters are large, so they wait until it is known that they fit."""
+
+    def __init__(self, model: nn.Module) -> None:
+        keys = plain_keys(model)
+        self.states = {
+            name: pack(part.get_extra_state()) for name, part in named_modules(model) if isinstance(part, State)
+        }
+        self._entries: dict[str, Any] = {}
+        self._frozen: set[str] = set()
+        for key, value in model.state_dict(keep_vars=True).items():
+            if isinstance(value, Tensor) and is_lazy(value):
+                continue
+            if isinstance(value, nn.Parameter) or is_distributed(value):
+                self._entries[keys[key]] = value.detach()
+                if not value.requires_grad:
+                    self._frozen.add(keys[key])
+            else:
+                with contextlib.suppress(TypeError):  # a module's extra state may be anything
+                    self._entries[keys[key]] = pack(value)
+
+    def nbytes(self, with_frozen: bool) -> int:
+        return nbytes(self._chosen(with_frozen))
+
+    def _chosen(self, with_frozen: bool) -> dict[str, Any]:
+        return {key: value for key, value in self._entries.items() if with_frozen or key not in self._frozen}
+
+    def gathered(self, with_frozen: bool, keep: bool) -> dict[str, Any]:
+        """Whole tensors, still on their device. It is collective for sharded weights, also on ranks that keep none."""
+        chosen = self._chosen(with_frozen)
+        for key, value in chosen.items():
+            if is_distributed(value):
+                full = whole(value)
+                chosen[key] = full.cpu() if keep else None  # a device may have no room for all of them
+        return chosen if keep else {}

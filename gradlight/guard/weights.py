@@ -1,0 +1,41 @@
+"""Whether the weights themselves are finite. Skipping a step cannot mend them."""
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from gradlight.engine.engine import Engine
+from gradlight.engine.layout import local
+from gradlight.engine.optimizers import parameters_of
+from gradlight.stats.summary import Summary
+from gradlight.stats.tally import Tally
+
+
+class Weights:
+    """This rank's weights that an optimizer holds. An infinity that is there from the start is taken to be meant."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._meant = {p: each.nonfinite for p, each in self._read().items() if each.nonfinite and not _has_nan(p)}
+
+    def _read(self) -> dict[Tensor, Summary]:
+        held = dict.fromkeys(p for optimizer in self._engine.loop.optimizers for p in parameters_of(optimizer))
+        parameters = [parameter for parameter in held if not is_lazy(parameter)]
+        tally: Tally[int] = Tally()
+        tally.add(enumerate(local(parameter.detach()) for parameter in parameters))
+        return {parameters[place]: summary for place, summary in tally.table().summaries().items()}
+
+    def nonfinite(self) -> list[str]:
+        """Their names. This waits for the device."""
+        counts = {parameter: each.nonfinite for parameter, each in self._read().items() if each.nonfinite}
+        return [self._engine.name_of(p) for p, count in counts.items() if count > self._meant.get(p, 0) or _has_nan(p)]
+
+    def norm(self) -> float:
+        """Of the finite ones."""
+        return float(
+            torch.tensor([each.norm for each in self._read().values()], dtype=torch.float64, device="cpu").norm()
+        )
+
+
+def _has_nan(parameter: Tensor) -> bool:
+    return bool(local(parameter.detach()).isnan().any())

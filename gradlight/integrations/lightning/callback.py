@@ -1,0 +1,83 @@
+"""What the monitor's and the guard's callbacks share: one engine for each fit, which the first of them drives."""
+
+import contextlib
+from typing import Any
+
+import lightning.pytorch as pl
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradlight.engine.client import Client
+from gradlight.engine.engine import Engine
+from gradlight.integrations.lightning._compat import Callback, accumulating
+from gradlight.integrations.lightning.forks import Returning
+from gradlight.integrations.lightning.loop import LightningLoop
+
+
+class EngineCallback(Returning, Callback):
+    _engine: Engine | None = None
+    _client: Client | None = None
+    _drives = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._patches = contextlib.ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        running = ("_engine", "_client", "_drives", "_patches")
+        return {name: value for name, value in super().__getstate__().items() if name not in running}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._patches = contextlib.ExitStack()
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._close(failed=True)
+        ours = [each for each in trainer.callbacks if isinstance(each, EngineCallback)]  # type: ignore[attr-defined]
+        shared = ours[0]._engine if ours and ours[0] is not self else None
+        self._engine, self._drives = shared or Engine(LightningLoop(trainer, type(self).__name__)), shared is None
+        self._return_results_from(trainer)
+
+    @property
+    def _driven(self) -> Engine | None:
+        return self._engine if self._drives else None
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if engine := self._driven:
+            engine.begin_batch(batch, batch_idx)
+
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+        if (engine := self._driven) and engine.loop.reports_backward:
+            engine.before_backward(loss)
+
+    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if (engine := self._driven) and engine.loop.reports_backward:
+            engine.after_backward()
+
+    def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Optimizer) -> None:
+        if engine := self._driven:
+            engine.before_clipping(optimizer)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        if (engine := self._driven) and engine.update:
+            automatic = engine.loop.reports_backward
+            engine.end_batch(ends_update=not accumulating(trainer) if automatic else bool(engine.update.stepped))
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._close(failed=False)
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._close(failed=True, error=exception)
+
+    def _close(self, failed: bool, error: BaseException | None = None) -> None:
+        try:
+            if engine := self._driven:
+                engine.close(failed, error)
+        finally:
+            self._keep_results()
+            self._patches.close()
+            self._engine, self._client, self._drives = None, None, False
+
+    def _keep_results(self) -> None:
+        """Copies from the client what users read after the fit."""

@@ -1,0 +1,123 @@
+"""The facts of a Trainer's run."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from torch.optim import Optimizer
+
+from gradlight.engine._compat import step_hook_count
+from gradlight.engine.host_group import HostGroup
+from gradlight.engine.layout import Layout
+from gradlight.engine.loop import Loop
+from gradlight.integrations.lightning import destination
+from gradlight.integrations.lightning._compat import collective_timeout, is_a, logger_step, overrule_minimum_length
+from gradlight.integrations.lightning.units import scaler_of
+
+_HIDDEN = {
+    "DeepSpeedStrategy": "keeps gradients in buffers of its own",
+    "FSDPStrategy": "flattens gradients, and leaves no way to tell whose they are",
+}
+# The hooks that run after a callback's `on_before_optimizer_step`, and before the update.
+_LATE_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients", "clip_grad_by_norm")
+_NO_EDITS = ("lightning.", "pytorch_lightning.", "gradlight.")
+
+
+def layout_of(trainer: pl.Trainer, user: str) -> Layout:
+    strategy: Any = trainer.strategy
+    reason = next((why for kind, why in _HIDDEN.items() if is_a(strategy, kind)), None)
+    if reason is None:
+        if is_a(strategy, "ModelParallelStrategy"):
+            replicas, shards = strategy.device_mesh.shape
+            return Layout(trainer.global_rank, replicas=replicas, shards=shards, sharded=True)
+        if is_a(strategy, "GridStrategy"):
+            return Layout(trainer.global_rank, strategy.stages, strategy.replicas, borrowed=strategy._borrowed())
+        if is_a(strategy, "DDPStrategy", "SingleDeviceStrategy"):
+            return Layout(trainer.global_rank, replicas=trainer.world_size)
+    raise ValueError(
+        f"{user} does not support {type(strategy).__name__}, which "
+        f"{reason or 'may keep gradients where they cannot be read'}. Use one device, DDP, "
+        "gl.GridStrategy, or ModelParallelStrategy (FSDP2)."
+    )
+
+
+def host_group(trainer: pl.Trainer) -> HostGroup:
+    return HostGroup(trainer.global_rank, trainer.world_size, collective_timeout(trainer))
+
+
+class LightningLoop(Loop):
+    """Under manual optimization the module's own code runs backward and clips, as in a plain loop."""
+
+    reports_batches = True
+
+    def __init__(self, trainer: pl.Trainer, user: str) -> None:
+        self.trainer, self.model, self.layout = trainer, trainer.lightning_module, layout_of(trainer, user)
+        self.reports_backward = trainer.lightning_module.automatic_optimization
+        self.clips = bool(trainer.gradient_clip_val)
+        self.sets_true_units = is_a(trainer.strategy, "GridStrategy")
+        self.timeout = collective_timeout(trainer)
+
+    @property
+    def accumulate(self) -> int | None:
+        return self.trainer.accumulate_grad_batches if self.reports_backward else None
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self.trainer.optimizers
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return scaler_of(self.trainer)
+
+    @property
+    def device(self) -> torch.device:
+        return self.trainer.strategy.root_device
+
+    @property
+    def precision(self) -> str:
+        return str(self.trainer.precision)
+
+    @property
+    def training(self) -> bool:
+        return self.trainer.training
+
+    def edits_gradients(self, optimizer: Optimizer) -> bool:
+        return not self.reports_backward or self._has_late_hooks or step_hook_count(optimizer) > 1
+
+    @functools.cached_property
+    def _has_late_hooks(self) -> bool:
+        owners = self.model, self.trainer.precision_plugin, *self.trainer.callbacks  # type: ignore[attr-defined]
+        hooks = [getattr(owner, name) for owner in owners for name in _LATE_HOOKS if hasattr(owner, name)]
+        return not all(str(getattr(hook, "__module__", "")).startswith(_NO_EDITS) for hook in hooks)
+
+    def step(self, updates: int) -> int:
+        return logger_step(self.trainer)
+
+    def event_folders(self) -> list[str]:
+        return destination.event_folders(self.trainer)
+
+    def incident_folder(self) -> str:
+        return destination.incident_folder(self.trainer)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return destination.hyperparameters(self.trainer)
+
+    def replay_facts(self) -> dict[str, Any]:
+        trainer = self.trainer
+        layers = getattr(self.model, "_layers", None) if self.layout.stages > 1 else None
+        return {
+            "global_step": trainer.global_step,
+            "epoch": trainer.current_epoch,
+            "length": {name: getattr(trainer, name) for name in ("max_steps", "max_epochs", "num_training_batches")},
+            "microbatches": getattr(trainer.strategy, "microbatches", 1),
+            "stage_of": layers.stage_of if layers else {},
+        }
+
+    def replay_call(self, path: str) -> str:
+        return f"gl.replay({path!r}, module)"
+
+    def stop(self, reason: str) -> None:
+        self.trainer.should_stop = True
+        overrule_minimum_length(self.trainer)

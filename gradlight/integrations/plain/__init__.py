@@ -1,0 +1,1 @@
+"""The adapter for a training loop that the user wrote."""

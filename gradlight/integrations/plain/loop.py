@@ -1,0 +1,104 @@
+"""The facts of a plain loop."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gradlight.autograd.names import unwrapped
+from gradlight.engine.loop import Loop
+from gradlight.engine.optimizers import parameters_of
+from gradlight.engine.units import enabled
+from gradlight.integrations.plain.layout import find_spread
+
+AUTOCAST = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
+_TRUE = {torch.float16: "16-true", torch.bfloat16: "bf16-true", torch.float64: "64-true"}
+
+
+class GuardStop(RuntimeError):
+    """The guard has ended the run. It is raised on every rank, by the optimizer's step that was skipped."""
+
+
+def as_module(model: nn.Module | Mapping[str, nn.Module]) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if not isinstance(model, Mapping) or not all(isinstance(part, nn.Module) for part in model.values()):
+        raise TypeError(f"the model must be an nn.Module or a dict of them, but got {type(model).__name__}.")
+    try:
+        return nn.ModuleDict(model)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"the keys of a dict of models must be usable as modules' names: {error}") from None
+
+
+class PlainLoop(Loop):
+    """Attributes:
+    autocast: the dtype that the model was last seen to run under.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Mapping[str, nn.Module],
+        optimizer: Optimizer | Sequence[Optimizer],
+        logdir: str | os.PathLike[str],
+        scaler: torch.amp.GradScaler | None,
+        first_step: int,
+    ) -> None:
+        self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not self._optimizers or not all(hasattr(each, "param_groups") for each in self._optimizers):
+            raise TypeError(f"optimizer must be an optimizer or a list of them, but got {optimizer!r:.80}.")
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise TypeError(f"scaler must be a GradScaler, but got {type(scaler).__name__}.")
+        if type(first_step) is not int or first_step < 0:
+            raise ValueError(f"step must be the number of updates done so far, but got {first_step!r}.")
+        self.model, self._logdir, self._first_step = as_module(model), os.fspath(logdir), first_step
+        self._scaler, self._parameters = enabled(scaler), [p for each in self._optimizers for p in parameters_of(each)]
+        self.layout, self.averages_in_backward, prefix = find_spread(self.model, self._parameters)
+        if prefix:
+            self.model = nn.ModuleDict({prefix: self.model})
+        self.autocast: torch.dtype | None = None
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._optimizers
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return self._scaler
+
+    @property
+    def device(self) -> torch.device:
+        return self._parameters[0].device
+
+    @property
+    def precision(self) -> str:
+        if self.autocast in AUTOCAST:
+            return AUTOCAST[self.autocast]
+        return _TRUE.get(self._parameters[0].dtype, "32-true")
+
+    def step(self, updates: int) -> int:
+        return self._first_step + updates
+
+    def event_folders(self) -> list[str]:
+        return [self._logdir]
+
+    def incident_folder(self) -> str:
+        return f"{self._logdir}/incidents"
+
+    def hyperparameters(self) -> dict[str, Any]:
+        first = self._optimizers[0]
+        facts = {
+            "model": type(unwrapped(self.model)).__name__,
+            "ranks": self.layout.size,
+            "optimizer": type(first).__name__,
+            "lr": getattr(first, "defaults", {}).get("lr"),
+        }
+        return {name: value for name, value in facts.items() if type(value) in (int, float, str)}
+
+    def replay_call(self, path: str) -> str:
+        return f"gl.replay({path!r}, model, step=lambda model, batch: loss)"
+
+    def stop(self, reason: str) -> None:
+        raise GuardStop(reason)

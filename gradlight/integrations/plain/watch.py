@@ -1,0 +1,180 @@
+"""`watch`: the monitor and the guard around a training loop that stays as it is."""
+
+import atexit
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradlight.autograd._compat import in_backward
+from gradlight.autograd.module_hook import ModuleHook
+from gradlight.autograd.names import has_forward
+from gradlight.engine.client import Client, OptimizerStep
+from gradlight.engine.engine import Engine
+from gradlight.guard.guard import Guard
+from gradlight.guard.incident import Incident
+from gradlight.guard.options import Policy, guard_policy
+from gradlight.integrations.plain.loop import GuardStop, PlainLoop
+from gradlight.monitor.monitor import Monitor
+from gradlight.monitor.options import Options, monitor_options
+from gradlight.monitor.step_record import StepRecord
+
+EVERY_N_STEPS = 50
+
+
+def watch(
+    model: nn.Module | Mapping[str, nn.Module],
+    optimizer: Optimizer | Sequence[Optimizer],
+    logdir: str | os.PathLike[str],
+    scaler: torch.amp.GradScaler | None = None,
+    guard: bool | Mapping[str, Any] = False,
+    step: int = 0,
+    **options: Any,
+) -> "Watch":
+    """Monitors the loop that follows, until the `with` block ends or `close` is called. Every rank must call it.
+
+    Args:
+        model: perhaps under DDP, FSDP2 or compile, or a dict of models. Names are relative to it.
+        logdir: for rank 0's event file, and for the guard's incidents.
+        guard: True, or a dict of `GradientGuard`'s options. On a bad step `optimizer.step()` then does nothing, and
+            it raises a RuntimeError when the guard stops the run.
+        step: how many updates were done before, in a run that is resumed.
+        **options: `GradientMonitor`'s. `every_n_steps` defaults to 50.
+    """
+    policy, checked = checked_policy(guard), checked_options(monitor_options, "gl.watch", options)
+    return Watch(PlainLoop(model, optimizer, logdir, scaler, step), checked, policy)
+
+
+def checked_options(function: Any, owner: str, given: Mapping[str, Any]) -> Any:
+    known = inspect.signature(function).parameters
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(f"{owner} has no option {unknown[0]!r}. Its options are {', '.join(known)}.")
+    return function(**given)
+
+
+def checked_policy(guard: bool | Mapping[str, Any]) -> Policy | None:
+    if isinstance(guard, bool):
+        return guard_policy() if guard else None
+    if not isinstance(guard, Mapping):
+        raise TypeError(f"guard must be True, False or a dict of GradientGuard's options, but got {guard!r}.")
+    return checked_options(guard_policy, "the guard", guard)  # type: ignore[no-any-return]
+
+
+class Watch:
+    """A loop that is being watched."""
+
+    def __init__(self, loop: PlainLoop, options: Options, policy: Policy | None) -> None:
+        self._loop, self._engine, self._hooks = loop, Engine(loop), contextlib.ExitStack()
+        self._names_batches = self._closed = False
+        self._first_called: nn.Module | None = None
+        self._monitor = Monitor(self._engine, options, EVERY_N_STEPS)
+        self._guard = Guard(self._engine, policy, {}, []) if policy else None
+        self._engine.clients.append(_ScalerCheck(self._engine))
+        for module in _outermost(loop.model):
+            self._hooks.enter_context(ModuleHook(module, functools.partial(self._before_forward, module), before=True))
+        atexit.register(self._close, failed=True)
+        self._engine.begin_update()
+
+    def batch(self, batch: Any) -> None:
+        """Call it before a batch's forward pass, to have the guard save this in place of the model's inputs.
+
+        With several optimizers it also marks where an update ends, if some of them have stepped.
+        """
+        if not self._closed:
+            self._names_batches = True
+            if (update := self._engine.update) and update.stepped:
+                self._engine.end_update()
+            self._engine.begin_batch(batch)
+
+    def log(self, values: Mapping[str, float | Tensor]) -> None:
+        """Writes more scalars, averaged over the update's calls and ranks, with no device sync.
+
+        Between an optimizer's step and the next forward pass, they belong to the update that has just ended.
+        """
+        if self._closed:
+            raise RuntimeError("this run is closed, so it can log no more.")
+        engine = self._engine
+        ended = engine.updates > 0 and engine.update is not None and not engine.update.started
+        self._monitor.log(engine.step - 1 if ended else engine.step, values)
+
+    @property
+    def latest(self) -> StepRecord:
+        """As `GradientMonitor.latest`."""
+        return self._monitor.publisher.latest
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """As `GradientGuard.incidents`. Rank 0 waits until they are on disk."""
+        if self._guard is None:
+            return []
+        self._guard.wait_for_disk()
+        return self._guard.incidents
+
+    def close(self) -> None:
+        """Flushes the file, and removes every hook and thread."""
+        self._close(failed=self._loop.layout.size > 1 and not dist.is_initialized())
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, GuardStop):  # all ranks are here
+            self.close()
+        else:
+            self._close(failed=True, error=error)
+
+    def _close(self, failed: bool, error: BaseException | None = None) -> None:
+        if not self._closed:
+            self._closed = True
+            atexit.unregister(self._close)
+            self._hooks.close()
+            self._engine.close(failed, error)
+
+    def _before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or in_backward():
+            return
+        device = self._loop.device.type
+        self._loop.autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        # Of several models, the one that runs first gets the batch. The others get what it made of it.
+        self._first_called = self._first_called or module
+        if not self._names_batches and module is self._first_called:
+            self._engine.begin_batch(_as_batch(args, kwargs))
+
+
+def _outermost(model: nn.Module) -> Iterator[nn.Module]:
+    """The model or, if it is only a container, its members."""
+    if has_forward(model):
+        yield model
+    else:
+        yield from (module for child in model.children() for module in _outermost(child))
+
+
+def _as_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs:
+        return (*args, kwargs) if args else kwargs
+    return args[0] if len(args) == 1 else args
+
+
+class _ScalerCheck(Client):
+    """A scaler that gradlight was not told of would make every number wrong by its scale."""
+
+    name = "the check for a loss scaler"
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._done = engine, engine.loop.scaler is not None
+
+    def begin_step(self, step: OptimizerStep) -> None:
+        frame, self._done = None if self._done else inspect.currentframe(), True
+        while frame := frame and frame.f_back:
+            caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+            if isinstance(caller, torch.amp.GradScaler) and caller.is_enabled():
+                self._engine.error = ValueError(
+                    "this loop steps through a GradScaler. Pass it: gl.watch(..., scaler=)."
+                )

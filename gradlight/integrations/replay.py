@@ -1,0 +1,48 @@
+"""`replay`: runs an incident's step again under the kind of loop that recorded it."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from gradlight.autograd.names import unwrapped
+from gradlight.guard.replay.api import ReplayReport, replay_on
+from gradlight.guard.storage import Stored
+from gradlight.integrations.plain.replay import PlainStandIn
+
+if TYPE_CHECKING:
+    from gradlight.integrations.lightning.rules import GradientRules
+
+
+def replay(
+    path: str | os.PathLike[str],
+    module: nn.Module | Mapping[str, nn.Module],
+    *,
+    step: Callable[[Any, Any], Tensor] | None = None,
+    rules: "GradientRules | None" = None,
+) -> ReplayReport:
+    """Runs the step of the incident at `path` again, with its weights, batches and random numbers.
+
+    `module` is left as it is. One process plays every rank in turn, unless the replicas sent each other tensors:
+    then call this on as many ranks as there were replicas.
+
+    Args:
+        step: `step(model, batch)` returns the loss. It is for models that are not LightningModules.
+        rules: the run's `GradientRules`, if it had any.
+    """
+    if step is not None and isinstance(module, nn.Module | Mapping):
+        stored = Stored(path)
+        return replay_on(stored, functools.partial(PlainStandIn, stored, module, step))
+    if not (isinstance(module, nn.Module) and hasattr(unwrapped(module), "training_step")):
+        raise TypeError(
+            f"replay takes a LightningModule, or a model and step=lambda model, batch: loss, but got "
+            f"{type(module).__name__}{'' if step else ' and no step'}."
+        )
+    from gradlight.integrations.lightning.replay import TrainerStandIn
+
+    stored = Stored(path)
+    if "global_step" not in stored.summary:
+        raise ValueError(f"{stored.folder} was not recorded under a Trainer. Pass step=lambda model, batch: loss.")
+    return replay_on(stored, functools.partial(TrainerStandIn, stored, module, rules))

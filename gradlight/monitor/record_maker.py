@@ -1,0 +1,140 @@
+"""On rank 0: turns all ranks' samples into one record, and writes it with what is needed to read it."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradlight.board.stock_tabs import findings_event
+from gradlight.engine.engine import READING, Engine
+from gradlight.events import encoding, tags
+from gradlight.monitor.cadence import Plan
+from gradlight.monitor.collector import CLIPPED_NORM, LOSS_AND_RATE
+from gradlight.monitor.logs import log_events
+from gradlight.monitor.sample import PUBLIC, HostSample
+from gradlight.monitor.signal import Signal
+from gradlight.monitor.signals.base import BuiltInSignal, norms, part_name
+from gradlight.monitor.step_record import StepRecord, as_event
+from gradlight.stats.columns import COUNT
+from gradlight.stats.summary import Table
+
+log = logging.getLogger(__name__)
+
+TAPS = "the tapping of gradients"
+# What one rank failed to measure is left out for all, as the rest would pass for the whole.
+_FAMILIES_OF = {READING: ("grad", "clipped", "optimizers"), CLIPPED_NORM: ("clipped",), LOSS_AND_RATE: ("loss", "lr")}
+SAMPLES_FOR_A_TAP = 20  # a mixture's expert, or any branch, may stay idle for some steps
+
+
+class RecordMaker:
+    def __init__(self, engine: Engine, signals: Sequence[Signal]) -> None:
+        self._engine, self._layout = engine, engine.loop.layout
+        self._signals = [signal for signal in signals if isinstance(signal, BuiltInSignal)]
+        self._described: dict[str, set[str]] = defaultdict(set)
+        self._samples = 0
+        self._silent_taps: dict[str, bool] = {}
+
+    def record(self, step: int, plan: Plan, ranks: list[HostSample]) -> StepRecord:
+        whole = self._merged(ranks)
+        families = {"grad": whole.shown("grad"), "tap": whole.table("tap")}
+        families |= {name.removeprefix(PUBLIC): t for name, t in whole.tables.items() if name.startswith(PUBLIC)}
+        if not plan.histograms:
+            families = {family: Table(table.keys, table.rows) for family, table in families.items()}
+        others = self._overview(whole)
+        for signal in self._signals:
+            others |= self._engine.safety.call(part_name(signal), signal.scalars, whole) or {}
+        record = StepRecord(step, families, others)
+        self._write_manifest(step, whole, ranks, {f: t.keys for f, t in families.items() if f not in ("grad", "tap")})
+        self._engine.events.write(as_event(record))
+        self._note_silent_taps(whole)
+        return record
+
+    def finish(self, ranks: list[HostSample]) -> None:
+        self._merged(ranks)
+        self._warn_of_silent_taps()
+        if self._described:
+            self._engine.events.epilogues.append(findings_event)
+
+    def _merged(self, ranks: list[HostSample]) -> HostSample:
+        """Also writes the loop's own scalars, and takes over the parts that other ranks have switched off."""
+        whole = HostSample.merged(ranks, self._layout)
+        for part, reason in whole.off.items():
+            self._engine.safety.switch_off(part, reason)
+            public = (PUBLIC + family for family in whole.names.get(part, ()))
+            own = whole.names.get("like_taps", ()) if part == TAPS else _FAMILIES_OF.get(part, ())
+            for family in (*own, *public):
+                whole.tables.pop(family, None)
+        for event in log_events(whole.table("logs")):
+            self._engine.events.write(event)
+        return whole
+
+    def _overview(self, whole: HostSample) -> dict[str, float]:
+        scalars = {}
+        if "grad" in whole.tables:
+            scalars[tags.GRAD_NORM] = whole.tables["grad"].global_norm
+            if self._was_clipped(whole):
+                scalars[tags.GRAD_NORM_CLIPPED] = whole.tables["clipped"].global_norm
+        scalars |= {f"{tags.GRAD_NORM}/{index}": norm for index, norm in norms(whole.table("optimizers")).items()}
+        for tag, family in ((tags.LOSS, "loss"), (tags.LEARNING_RATE, "lr")):
+            for summary in whole.table(family).summaries().values():
+                scalars[tag] = math.nan if summary.nonfinite else summary.mean * summary.count
+        return scalars
+
+    def _was_clipped(self, whole: HostSample) -> bool:
+        """Whether the gradients were changed, and then used."""
+        before, after = whole.tables["grad"], whole.tables.get("clipped")
+        overflowed = self._engine.loop.scaler is not None and math.isnan(before.global_norm)
+        if after is None or whole.numbers.get("steps_left_out") or overflowed:
+            return False
+        if whole.numbers.get("steps_clipped") or before.keys != after.keys:
+            return True
+        return not np.allclose(list(norms(before).values()), list(norms(after).values()), 1e-5, 0, equal_nan=True)
+
+    def _write_manifest(
+        self, step: int, whole: HostSample, ranks: list[HostSample], families: dict[str, list[str]]
+    ) -> None:
+        """The manifest holds what the numbers do not: the model's order, its stages, and what had no gradient."""
+        manifest = {kind: whole.names.get(kind, []) for kind in ("params", "taps", "groups")}
+        grads = whole.table("grad")
+        known = {"measured": grads.keys, **manifest, **{PUBLIC + family: names for family, names in families.items()}}
+        if all(self._described[kind].issuperset(names) for kind, names in known.items()):
+            return
+        for kind, names in known.items():
+            self._described[kind].update(names)
+        stages = {
+            name: stage
+            for rank, part in enumerate(ranks)
+            if (stage := self._layout.stage_of(rank))
+            for kind in manifest
+            for name in part.names.get(kind, ())
+        }
+        facts = {
+            "stages": stages,
+            "counts": dict(zip(grads.keys, map(int, grads.rows[:, COUNT]), strict=True)),
+            "loss_scaling": self._engine.loop.scaler is not None,
+            "families": families,
+        }
+        self._engine.events.write(encoding.event(step, encoding.note(tags.MANIFEST, manifest | facts)))
+
+    def _note_silent_taps(self, whole: HostSample) -> None:
+        if "grad" not in whole.tables or TAPS in whole.off:
+            return
+        heard = {*whole.table("tap").keys, *whole.names.get("incomplete", ())}
+        for name in whole.names.get("required", ()):
+            self._silent_taps[name] = self._silent_taps.get(name, True) and name not in heard
+        self._samples += 1
+        if self._samples == SAMPLES_FOR_A_TAP:
+            self._warn_of_silent_taps()
+
+    def _warn_of_silent_taps(self) -> None:
+        if silent := [name for name, is_silent in self._silent_taps.items() if is_silent]:
+            self._silent_taps |= dict.fromkeys(silent, False)
+            log.warning(
+                "gradlight: no gradient passed these taps in %d sampled steps: %s. A module that did not run, that "
+                "nothing trainable precedes, or that was compiled and run before gradlight began has none. "
+                "'optional:' silences this.",
+                self._samples,
+                ", ".join(map(repr, silent)),
+            )
