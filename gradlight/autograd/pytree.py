@@ -43,16 +43,13 @@ def fold(
     max_depth: int = MAX_DEPTH,
 ) -> Any:
     """Reduces a nested value from its leaves up. `on_container` gets the container, its items, and their results."""
-
-    def visit(part: Any, depth: int) -> Any:
-        if depth > max_depth:
-            raise ValueError(f"the value is nested more than {max_depth} deep")
-        items = None if is_leaf(part) else _items(part)
-        if items is None:
-            return on_leaf(part)
-        return on_container(part, items, [(key, visit(child, depth + 1)) for key, child in items])
-
-    return visit(value, 0)
+    if max_depth < 0:
+        raise ValueError("the value is nested too deep")
+    items = None if is_leaf(value) else _items(value)
+    if items is None:
+        return on_leaf(value)
+    results = [(key, fold(child, on_leaf, on_container, is_leaf, max_depth - 1)) for key, child in items]
+    return on_container(value, items, results)
 
 
 def rebuilt(container: Any, old: Items, new: Items) -> Any:

@@ -1,5 +1,6 @@
 """Agreement between ranks on the host, over a gloo group of its own, so that no device is involved."""
 
+import io
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -86,11 +87,12 @@ class HostGroup:
 def collect(own: Part, group: "dist.ProcessGroup | None") -> list[Part]:
     """Every rank's part on the group's first rank, and nothing elsewhere. For large parts, which gather pads."""
     if group is not None and group.rank() > 0:
-        dist.send_object_list([own], group=group, group_dst=0)
+        torch.save(own, buffer := io.BytesIO())  # plain pickle fails on tensors of the newer dtypes
+        dist.send_object_list([buffer.getvalue()], group=group, group_dst=0)
         return []
     parts = [own]
     for source in range(1, 1 if group is None else group.size()):
         box: list[Any] = [None]
         dist.recv_object_list(box, group=group, group_src=source)
-        parts += box
+        parts.append(torch.load(io.BytesIO(box[0]), weights_only=False))
     return parts

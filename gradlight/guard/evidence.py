@@ -42,12 +42,13 @@ class Evidence:
             del self.batches[-1], self._sizes[-1]
         if self.unsaved:
             return
-        self._sizes.append(nbytes(batch))
+        random = random_state(device)
+        self._sizes.append(nbytes(batch) + random["torch"].nbytes)
         if self.nbytes > max_bytes:
             self.drop(f"it is larger than max_bytes={max_bytes}")
         else:
             copy = map_tensors(lambda tensor: tensor.detach().clone(), batch)
-            self.batches.append({"batch": copy, "index": index, "random": random_state(device)})
+            self.batches.append({"batch": copy, "index": index, "random": random})
 
     def drop(self, reason: str) -> None:
         self.batches, self._sizes, self.unsaved = [], [], reason

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import linecache
 import math
 
@@ -73,12 +74,12 @@ def test_a_planted_fault_is_survived_and_named(survived, fault):
 def test_replay_repeats_every_stages_dropout(survived):
     from gradlight.guard.replay.rerun import Rerun
     from gradlight.guard.storage import Stored
+    from gradlight.integrations.lightning.replay import TrainerStandIn
 
     layout, incidents = survived
     stored = Stored(incidents["large backward"][0].path)
-    replicas = [
-        Rerun(stored, Faulty("large backward"), replica, None).run().grads for replica in range(LAYOUTS[layout][1])
-    ]
+    stand_in = functools.partial(TrainerStandIn, stored, Faulty("large backward"), None)
+    replicas = [Rerun(stored, stand_in, replica).run().grads for replica in range(LAYOUTS[layout][1])]
     norm = math.hypot(*(float(sum(grads[name] for grads in replicas).norm()) for name in replicas[0]))
     assert norm == pytest.approx(stored.summary["norm"], rel=1e-5)
 
