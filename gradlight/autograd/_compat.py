@@ -81,6 +81,34 @@ def inside_transform(tensor: Tensor) -> bool:
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
+def inner_tensors(tensor: Any) -> list[Tensor] | None:
+    """What a subclass with no memory of its own wraps, such as a jagged tensor's values. None for other tensors."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [part for name in tensor.__tensor_flatten__()[0] if isinstance(part := getattr(tensor, name), Tensor)]
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return [part for part in vars(tensor).values() if isinstance(part, Tensor)]
+    return None
+
+
+def stored_values(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors whose memory holds this one's values. Autograd's lazy zeros have none, and reading them from
+    a dispatch mode crashes the process."""
+    if (inner := inner_tensors(tensor)) is not None:
+        return [values for part in inner for values in stored_values(part)]
+    if tensor.is_meta or tensor._is_zerotensor():
+        return []
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()]
+    if tensor.is_sparse:
+        return [tensor._values()]
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    return [tensor if tensor.layout is torch.strided else tensor.values()]
+
+
+BACKWARD_ENTRY = "_engine_run_backward"  # the Python function through which every backward pass is started
+
+
 def sequence_number(node: Node) -> int:
     """The node's place in forward. The engine runs the ready node with the highest first."""
     return int(node._sequence_nr())

@@ -31,8 +31,10 @@ def running_modules(model: nn.Module, on_change: Callable[[str], None]) -> Itera
 
     with contextlib.ExitStack() as hooks:
         for module, name in {module: name for name, module in reversed(list(named_modules(model)))}.items():
-            hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: enter(name), prepend=True))
-            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            # Through the base class, because a TorchScript module refuses hooks although it runs them.
+            entering = nn.Module.register_forward_pre_hook(module, lambda *_, name=name: enter(name), prepend=True)
+            hooks.enter_context(entering)
+            hooks.enter_context(nn.Module.register_forward_hook(module, leave, always_call=True))
         yield
 
 

@@ -95,12 +95,15 @@ def _rebuilt_mapping(mapping: Mapping[Any, Any], changed: list[tuple[Any, Any, A
 
 
 class AttributeDict(dict[Any, Any]):
-    """Stands in for a mapping whose class cannot be rebuilt. Its items can be read as attributes too."""
+    """Stands in for a mapping whose class cannot be rebuilt. Its items are its attributes too."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(name)
         return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
 
 
 def map_where(chosen: Callable[[Any], bool], function: Callable[[Any], Any], value: Any) -> Any:
@@ -118,8 +121,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     return filter(is_tensor, leaves)
 
 
-def class_name(value: object) -> str:
-    return f"{type(value).__module__}:{type(value).__qualname__}"
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def imported_class(name: str) -> type | None:

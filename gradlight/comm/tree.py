@@ -35,7 +35,7 @@ def _container_shape(container: Any, _: Items, shapes: Items) -> list[Any]:
             raise TypeError(f"a dict's keys must be strings or integers, but one is {odd[0]!r}")
         return ["dict", list(map(list, shapes))]
     plain = "tuple" if isinstance(container, tuple) else "list"
-    return [class_name(container) if hasattr(container, "_fields") else plain, [shape for _, shape in shapes]]
+    return [class_name(type(container)) if hasattr(container, "_fields") else plain, [shape for _, shape in shapes]]
 
 
 def unflatten(shape: Any, tensors: Iterator[Any], depth: int = 0) -> Any:

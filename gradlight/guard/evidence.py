@@ -1,5 +1,6 @@
 """What each rank keeps of a step, in case it turns out to be bad."""
 
+import functools
 import math
 from collections import deque
 from collections.abc import Iterable
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from gradlight.autograd.pytree import map_tensors, tensors_in
 from gradlight.diagnosis.spikes import grown
-from gradlight.guard.packing import pack, random_state
+from gradlight.guard.packing import Packer, TooLarge, pack
+from gradlight.guard.randomness import random_state
 from gradlight.stats.columns import NONFINITE
-from gradlight.stats.summary import Floats, Summary, Table
-from gradlight.stats.tally import Tally
+from gradlight.stats.summary import Floats, Table
+from gradlight.stats.tally import summarize
 
 RECENT_STEPS = 50
 
@@ -26,8 +28,9 @@ class Evidence:
 
     step: int
     facts: dict[str, Any]  # the loop's
-    batches: list[dict[str, Any]] = field(default_factory=list)
+    batches: list[dict[str, Any]] = field(default_factory=list)  # packed, and still on their device
     unsaved: str | None = None  # why there are none
+    left_out: int = 0  # batches that had no backward pass of their own
     before: Any = None  # a batch of the step before, to compare sizes with
     communicates: bool = False  # whether replicas sent each other tensors
     true_units: bool = False
@@ -38,17 +41,20 @@ class Evidence:
         return sum(self._sizes)
 
     def keep(self, batch: Any, index: int, device: torch.device, max_bytes: int) -> None:
-        if self.batches and "loss" not in self.batches[-1]:  # it had no backward, so it is no part of the step
+        if self.batches and "loss" not in self.batches[-1]:
             del self.batches[-1], self._sizes[-1]
+            self.left_out += 1
         if self.unsaved:
             return
         random = random_state(device)
-        self._sizes.append(nbytes(batch) + random["torch"].nbytes)
-        if self.nbytes > max_bytes:
+        packer = Packer(Tensor.clone, max_bytes - self.nbytes - random["torch"].nbytes)
+        try:
+            self.batches.append({"batch": packer.pack(batch), "index": index, "random": random})
+            self._sizes.append(packer.nbytes + random["torch"].nbytes)
+        except TooLarge:
             self.drop(f"it is larger than max_bytes={max_bytes}")
-        else:
-            copy = map_tensors(lambda tensor: tensor.detach().clone(), batch)
-            self.batches.append({"batch": copy, "index": index, "random": random})
+        except TypeError as error:
+            self.drop(str(error))
 
     def drop(self, reason: str) -> None:
         self.batches, self._sizes, self.unsaved = [], [], reason
@@ -57,27 +63,22 @@ class Evidence:
         if self.batches:
             self.batches[-1].setdefault("loss", loss)
 
-    def packed(self) -> dict[str, Any]:
-        """Raises TypeError if the batches cannot be stored."""
-        if self.unsaved or not self.batches:
-            raise TypeError(self.unsaved or "none was seen; a plain loop can name it with run.batch(batch)")
-        return {"batches": pack(self.batches), "usual_sizes": sizes(self.before)}
+    def for_disk(self) -> dict[str, Any]:
+        if not self.batches:
+            return {"unsaved": self.unsaved or "none was seen; a plain loop can name it with run.batch(batch)"}
+        batches = [kept | {"random": pack(kept["random"])} for kept in self.batches]
+        on_host = map_tensors(functools.cache(Tensor.cpu), batches)  # a tensor that is there twice stays one
+        return {"batches": on_host, "usual_sizes": sizes(tensors_in(self.before)), "left_out": self.left_out}
 
     def signature(self) -> list[float]:
         """Numbers that tell these batches from others."""
-        tensors = (t for kept in self.batches for t in tensors_in(kept["batch"]))
-        return [summary.norm for summary in _summaries(t if t.is_complex() else t.float() for t in tensors)]
+        tensors = (t for kept in self.batches for t in tensors_in(kept["batch"]) if not t.is_quantized)
+        return [summary.norm for summary in summarize(t if t.is_complex() else t.float() for t in tensors)]
 
 
-def _summaries(tensors: Iterable[Tensor]) -> Iterable[Summary]:
-    tally: Tally[int] = Tally()
-    tally.add(enumerate(tensors))
-    return tally.table().summaries().values()
-
-
-def sizes(batch: Any) -> list[float]:
-    """The mean magnitude of each floating-point tensor in a batch."""
-    return [summary.abs_mean for summary in _summaries(t for t in tensors_in(batch) if t.is_floating_point())]
+def sizes(tensors: Iterable[Tensor]) -> list[float]:
+    """The mean magnitude of each floating-point tensor of a packed batch."""
+    return [summary.abs_mean for summary in summarize(t for t in dict.fromkeys(tensors) if t.is_floating_point())]
 
 
 def nbytes(value: Any) -> int:

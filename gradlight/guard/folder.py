@@ -52,13 +52,15 @@ class IncidentFolder:
         wait(self._writing, _DISK_SECONDS)
         self._writing = []
 
-    def write(self, incident: Incident, *content: Any) -> None:
+    def write(self, incident: Incident, summary: dict[str, Any], ranks: dict[int, Any], stages: dict[int, Any]) -> None:
         def job() -> None:
             try:
-                storage.write(str(incident.path), *content)
+                storage.write(str(incident.path), summary, ranks, stages)
             except Exception as error:  # each file system has errors of its own
                 log.warning("gradlight: could not save %s (%s). Training goes on.", incident.path, error)
                 incident.path = None
+            for weights in stages.values():  # freed before anyone hears that the job is done
+                weights.clear()
 
         self._writing.append(self._disk.submit(job))
 

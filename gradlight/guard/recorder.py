@@ -4,25 +4,21 @@ import dataclasses
 import html
 import logging
 import shlex
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from gradlight.autograd.names import named_modules
-from gradlight.autograd.pytree import map_tensors
 from gradlight.engine.engine import Engine
 from gradlight.engine.host_group import HostGroup, collect
 from gradlight.engine.layout import Layout
 from gradlight.events import encoding, tags
 from gradlight.events.text import listed
 from gradlight.guard.buffers import Buffers
-from gradlight.guard.evidence import Evidence, RecentNorms, most_involved, nbytes
+from gradlight.guard.evidence import RecentNorms, most_involved, nbytes
 from gradlight.guard.folder import IncidentFolder
 from gradlight.guard.incident import Incident
 from gradlight.guard.options import Policy
 from gradlight.guard.snapshot import Snapshot
-from gradlight.guard.verdict import Verdict
+from gradlight.guard.verdict import Case
 from gradlight.guard.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -30,24 +26,12 @@ log = logging.getLogger(__name__)
 RECORDING, ANNOUNCING = "the recording of incidents", "the guard's entries in TensorBoard"
 
 
-@dataclass
-class Case:
-    """A bad step as one rank knows it."""
-
-    verdict: Verdict
-    action: str
-    outcome: str  # a sentence on what became of the step
-    evidence: Evidence
-    ranks: list[int] = field(default_factory=list)
-    layers: list[str] = field(default_factory=list)  # where the gradients do not tell
-    facts: dict[str, Any] = field(default_factory=dict)
-
-    def incident(self, layers: list[str]) -> Incident:
-        step, where = self.evidence.step, f" on rank {listed(self.ranks)}" if self.ranks else ""
-        message = f"step {step}: {self.verdict}{where}. {self.outcome}"
-        if layers:
-            message += f" Most involved: {listed(layers)}."
-        return Incident(step, self.verdict.kind, self.action, layers, self.ranks, message)
+def _incident(case: Case, layers: list[str]) -> Incident:
+    step, where = case.evidence.step, f" on rank {listed(case.ranks)}" if case.ranks else ""
+    message = f"step {step}: {case.verdict}{where}. {case.outcome}"
+    if layers:
+        message += f" Most involved: {listed(layers)}."
+    return Incident(step, case.verdict.kind, case.action, layers, case.ranks, message)
 
 
 class _Share(NamedTuple):
@@ -67,74 +51,73 @@ class Recorder:
 
     Args:
         buffers: None if the guard learns of a bad step too late to save the weights from before it.
+        facts: more for each incident to carry.
     """
 
     def __init__(
-        self, engine: Engine, host: HostGroup, layout: Layout, policy: Policy, weights: Weights, buffers: Buffers | None
+        self,
+        engine: Engine,
+        host: HostGroup,
+        layout: Layout,
+        policy: Policy,
+        weights: Weights,
+        buffers: Buffers | None,
+        facts: dict[str, Any],
     ) -> None:
         assert policy.dirpath is not None
-        self._engine, self._host, self._layout, self._policy = engine, host, layout, policy
-        self._weights, self._buffers = weights, buffers
-        self.recent = RecentNorms()
+        self._engine, self._loop, self._host, self._layout, self._policy = engine, engine.loop, host, layout, policy
+        self._weights, self._buffers, self._facts = weights, buffers, facts
         self.folder = IncidentFolder(policy.dirpath, policy.max_incidents)
 
-    def record(self, case: Case) -> Incident:
-        self._host.numbers([])  # raises if another rank's guard has given up
-        safely = self._engine.safety.call
-        incident, notes = safely(RECORDING, self._keep, case) or (case.incident(case.layers), ["It is not kept."])
+    def record(self, case: Case, recent: RecentNorms) -> Incident:
+        safety = self._engine.safety
+        # Rank 0's last share of the work, handing the files over, may have failed there alone.
+        if any(off for (off,) in self._host.numbers([RECORDING in safety.off])):
+            safety.switch_off(RECORDING, "it failed on another rank")
+        kept = safety.call(RECORDING, self._keep, case, recent)
+        incident, notes = kept or (_incident(case, case.layers), ["It is not kept."])
         if self._host.rank == 0:
             text = " ".join([incident.message, *notes])
             log.warning("gradlight: %s", text)
-            safely(ANNOUNCING, self._announce, incident, case, text)
+            safety.call(ANNOUNCING, self._announce, incident, case, text)
         return incident
 
-    def _keep(self, case: Case) -> tuple[Incident, list[str]]:
+    def _keep(self, case: Case, recent: RecentNorms) -> tuple[Incident, list[str]]:
         snapshots: list[Snapshot] = []
         files: list[Any] = []
-        incident, plan = self._host.combine(lambda: self._share(case, snapshots), lambda ranks: self._plan(case, ranks))
+        incident, plan = self._host.combine(
+            lambda: self._share(case, recent, snapshots), lambda ranks: self._plan(case, ranks)
+        )
         if incident.path is None:
             return incident, ["It is not kept (max_incidents)."]
-        where = f"To find its origin: {self._replay_call(case, str(incident.path))}"
-        if plan is None:
-            return incident, [f"An earlier attempt had the same one. {where}"]
-        with_frozen, first = plan["frozen_weights"], self._layout.first_copy
-        weights = snapshots[0].gathered(with_frozen, keep=first) if plan["weights"] else {}
+        notes = ["An earlier attempt had the same one."]
+        if plan is not None:
+            notes = self._host.combine(lambda: self._copy_to_host(case, plan, snapshots, files), _first_note)
+            if parts := collect(files.pop(), self._host.group):
+                stages = {self._layout.stage_of(rank): own for rank, (_, own) in enumerate(parts) if own is not None}
+                self.folder.write(incident, plan, dict(enumerate(content for content, _ in parts)), stages)
+            if not plan["frozen_weights"]:
+                notes.append(f"The {'frozen ' if plan['weights'] else ''}weights were left out.")
+        return incident, [*notes, f"To find its origin: {self._replay_call(str(incident.path))}"]
 
-        def copy_to_host() -> str | None:
-            self.folder.wait()  # so that only one incident's weights are in memory
-            content, note = self._rank_file(case.evidence, plan["batches"])
-            content["states"] = snapshots[0].states if snapshots else {}
-            files.append((content, map_tensors(_on_host, weights) if first and plan["weights"] else None))
-            return note
-
-        notes = self._host.combine(copy_to_host, lambda ranks: [note for note in ranks if note][:1])
-        if parts := collect(files[0], self._host.group):
-            stages = {self._layout.stage_of(rank): own for rank, (_, own) in enumerate(parts) if own is not None}
-            self.folder.write(incident, plan, dict(enumerate(content for content, _ in parts)), stages)
-        if not with_frozen:
-            notes.append(f"The {'frozen ' if plan['weights'] else ''}weights were left out.")
-        return incident, [*notes, where]
-
-    def _share(self, case: Case, snapshots: list[Snapshot]) -> _Share:
-        model, evidence, weight_bytes = self._engine.loop.model, case.evidence, None
+    def _share(self, case: Case, recent: RecentNorms, snapshots: list[Snapshot]) -> _Share:
+        model, evidence, weight_bytes = self._loop.model, case.evidence, None
         if self._buffers and self._policy.max_incidents:
             with self._buffers.as_saved():
                 snapshots.append(snapshot := Snapshot(model))
             weight_bytes = (snapshot.nbytes(True), snapshot.nbytes(False)) if self._layout.first_copy else (0, 0)
         in_eval = [name for name, part in named_modules(model) if not part.training]
         signature = [self._weights.norm(), *evidence.signature()]
-        return _Share(
-            self.recent, case.layers, evidence.nbytes, weight_bytes, evidence.communicates, in_eval, signature
-        )
+        return _Share(recent, case.layers, evidence.nbytes, weight_bytes, evidence.communicates, in_eval, signature)
 
     def _plan(self, case: Case, ranks: list[_Share]) -> tuple[Incident, dict[str, Any] | None]:
         """The incident, and the content of its incident.pt if that is to be written."""
         recent, verdict, layout = RecentNorms.merged([rank.recent for rank in ranks]), case.verdict, self._layout
         layers = list(dict.fromkeys(name for rank in ranks for name in rank.layers))[:5]
-        incident = case.incident(layers if layers or verdict.kind == "exception" else most_involved(recent))
+        incident = _incident(case, layers if layers or verdict.kind == "exception" else most_involved(recent))
         name, signature = f"step_{incident.step:06}_{verdict.kind}", [x for rank in ranks for x in rank.signature]
-        if layout.rank != self._engine.loop.layout.rank:
-            name += f"_rank_{self._engine.loop.layout.rank}"
+        if rank := self._loop.layout.rank:  # it records alone
+            name += f"_rank_{rank}"
         if twin := self.folder.twin(name, signature):
             return dataclasses.replace(incident, path=twin), None
         room = self._policy.max_bytes - nbytes(recent) - sum(rank.batch_bytes for rank in ranks)
@@ -142,14 +125,20 @@ class Recorder:
         summary = {
             **dataclasses.asdict(incident),
             **case.evidence.facts,
-            **case.facts,
+            **self._facts,
             "norm": verdict.norm,
             "usual_norm": verdict.usual,
+            "after_backward": verdict.after_backward,
+            "error": verdict.error,
+            "optimizer": case.optimizer,
+            "scale": case.scale,
             "true_units": case.evidence.true_units,
-            "precision": self._engine.loop.precision,
-            "device": self._engine.loop.device.type,
-            "accumulate": self._engine.loop.accumulate,
+            "precision": self._loop.precision,
+            "device": self._loop.device.type,
+            "accumulate": self._loop.accumulate,
             "layout": {"stages": layout.stages, "replicas": layout.replicas, "shards": layout.shards},
+            "first_rank": rank,
+            "world_size": self._loop.layout.size,
             "batches": room >= 0,
             "weights": bool(sizes) and sum(trained for _, trained in sizes) <= room,
             "frozen_weights": bool(sizes) and sum(everything for everything, _ in sizes) <= room,
@@ -160,31 +149,30 @@ class Recorder:
         }
         return dataclasses.replace(incident, path=self.folder.reserve(name)), summary
 
-    def _rank_file(self, evidence: Evidence, fits: bool) -> tuple[dict[str, Any], str | None]:
-        try:
-            if not fits:
-                raise TypeError(f"it is larger than max_bytes={self._policy.max_bytes}")
-            return evidence.packed(), None
-        except (TypeError, RuntimeError) as error:
-            return {
-                "unsaved": str(error)
-            }, f"Rank {self._engine.loop.layout.rank}'s batch could not be saved, as {error}."
+    def _copy_to_host(self, case: Case, plan: dict[str, Any], snapshots: list[Snapshot], files: list[Any]) -> str:
+        """Puts this rank's file and weights in `files`, and returns a note for the message, if there is one."""
+        first = self._layout.first_copy
+        self.folder.wait()  # so that only one incident's weights are in memory
+        weights = snapshots[0].on_host(plan["frozen_weights"], keep=first) if plan["weights"] else None
+        too_large = {"unsaved": f"it is larger than max_bytes={self._policy.max_bytes}"}
+        content = case.evidence.for_disk() if plan["batches"] else too_large
+        files.append((content | {"states": snapshots[0].states if snapshots else {}}, weights))
+        reason = content.get("unsaved")
+        return f"Rank {self._loop.layout.rank}'s batch could not be saved, as {reason}." if reason else ""
 
-    def _replay_call(self, case: Case, path: str) -> str:
+    def _replay_call(self, path: str) -> str:
         """The command can rebuild a model only from train.py's config."""
-        return (
-            f"gradlight replay {shlex.quote(path)}" if "config" in case.facts else self._engine.loop.replay_call(path)
-        )
+        return f"gradlight replay {shlex.quote(path)}" if "config" in self._facts else self._loop.replay_call(path)
 
     def _announce(self, incident: Incident, case: Case, text: str) -> None:
         # TensorBoard keeps only a sample of each tag's entries, so every incident has a tag of its own.
         entry = encoding.text(f"incidents/step_{incident.step}_{incident.kind}", f"<p>{html.escape(text)}</p>", "text")
         path = incident.path and str(incident.path)
-        content = dataclasses.asdict(incident) | {"path": path, "replay": path and self._replay_call(case, path)}
+        content = dataclasses.asdict(incident) | {"path": path, "replay": path and self._replay_call(path)}
         if case.verdict.usual:
             content |= {"norm": case.verdict.norm, "usual_norm": case.verdict.usual}
         self._engine.events.write(encoding.event(incident.step, entry + encoding.note(tags.INCIDENT, content)))
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", copy=True)
+def _first_note(notes: list[str]) -> list[str]:
+    return [note for note in notes if note][:1]

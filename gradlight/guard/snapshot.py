@@ -35,12 +35,12 @@ class Snapshot:
             if isinstance(value, Tensor) and is_lazy(value):
                 continue
             if isinstance(value, nn.Parameter) or is_distributed(value):
-                self._entries[keys[key]] = value.detach()
+                self._entries[keys[key]] = value
                 if not value.requires_grad:
                     self._frozen.add(keys[key])
             else:
                 with contextlib.suppress(TypeError):  # a module's extra state may be anything
-                    self._entries[keys[key]] = pack(value)
+                    self._entries[keys[key]] = pack(value.detach() if isinstance(value, Tensor) else value)
 
     def nbytes(self, with_frozen: bool) -> int:
         return nbytes(self._chosen(with_frozen))
@@ -48,11 +48,13 @@ class Snapshot:
     def _chosen(self, with_frozen: bool) -> dict[str, Any]:
         return {key: value for key, value in self._entries.items() if with_frozen or key not in self._frozen}
 
-    def gathered(self, with_frozen: bool, keep: bool) -> dict[str, Any]:
-        """Whole tensors, still on their device. It is collective for sharded weights, also on ranks that keep none."""
-        chosen = self._chosen(with_frozen)
-        for key, value in chosen.items():
+    def on_host(self, with_frozen: bool, keep: bool) -> dict[str, Any] | None:
+        """Copies of whole tensors. It is collective for sharded weights, also on ranks that keep none."""
+        copies = {}
+        for key, value in self._chosen(with_frozen).items():
             if is_distributed(value):
-                full = whole(value)
-                chosen[key] = full.cpu() if keep else None  # a device may have no room for all of them
-        return chosen if keep else {}
+                full = whole(value.detach())
+                copies[key] = full.cpu() if keep else None  # a device may have no room for all of them
+            elif keep:
+                copies[key] = pack(value.detach()) if isinstance(value, nn.Parameter) else value
+        return copies if keep else None

@@ -56,13 +56,15 @@ def write(folder: str, summary: dict[str, Any], ranks: Mapping[int, Any], stages
     files = {f"rank_{rank}.pt": content for rank, content in ranks.items()}
     for stage, weights in stages.items():
         own = files[f"weights_{stage}.pt"] = {}
+        equal: dict[str, Tensor] = {}
         for key, value in weights.items():
             if (digest := _digest(value)) in held:
                 borrowed[key] = held[digest]
                 continue
             own[key] = value
-            if digest:
+            if digest:  # torch stores a tensor once, however many keys it has
                 digests[digest] = stage, key
+                own[key] = equal.setdefault(digest, value)
     files[SUMMARY] = {"format": FORMAT, "version": FORMAT_VERSION, **summary, "digests": digests, "borrowed": borrowed}
     system, path = url_to_fs(folder)
     partial = f"{posixpath.dirname(path)}/.{posixpath.basename(path)}.partial"

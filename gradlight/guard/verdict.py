@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradlight.diagnosis.spikes import SpikeDetector
+from gradlight.guard.evidence import Evidence
 
 COLLAPSED_SCALE = 1.0
 
@@ -34,10 +36,27 @@ class Verdict(NamedTuple):
     norm: float = math.nan
     usual: float | None = None
     detail: str = ""  # continues the description
+    after_backward: bool = False  # whether the gradient was finite until then
+    error: str | None = None  # what was raised
 
     def __str__(self) -> str:
         numbers = f" to {self.norm:.3g}, from about {self.usual:.3g}" if self.usual else ""
-        return DESCRIPTIONS[self.kind] + numbers + self.detail
+        raised = f" {self.error.rstrip('.:')}" if self.error else ""
+        return DESCRIPTIONS[self.kind] + numbers + raised + self.detail
+
+
+@dataclass
+class Case:
+    """A bad step as one rank knows it."""
+
+    verdict: Verdict
+    evidence: Evidence
+    action: str = "report"
+    outcome: str = ""  # a sentence on what became of the step
+    ranks: list[int] = field(default_factory=list)
+    layers: list[str] = field(default_factory=list)  # where the gradients do not tell
+    optimizer: int = 0
+    scale: float | None = None  # the loss scale
 
 
 def judge(spikes: SpikeDetector, ranks: Sequence[Numbers]) -> Verdict | None:
@@ -53,8 +72,7 @@ def judge(spikes: SpikeDetector, ranks: Sequence[Numbers]) -> Verdict | None:
     if not math.isfinite(norm):
         return None  # a routine overflow, which the scaler deals with
     if any(rank.spoiled for rank in ranks):
-        return Verdict(
-            "nonfinite_gradient", norm, detail=", though it was when backward ended: a hook or clipping did it"
-        )
+        detail = ", though it was when backward ended: a hook or clipping did it"
+        return Verdict("nonfinite_gradient", norm, detail=detail, after_backward=True)
     usual = spikes.spike(norm)
     return None if usual is None else Verdict("spike", norm, usual)

@@ -156,8 +156,9 @@ def test_report_only_records_and_does_not_repeat_itself_forever(tmp_path, late):
     guard, model, start = gl.GradientGuard("report", max_incidents=2), Faulty("log"), Guard._set_up
 
     def as_on_cuda(self):
-        self._prompt, self._can_read = not late, lambda: len(self._unread) > 2
+        self._prompt = not late
         start(self)
+        self._checks._can_read = lambda: len(self._checks._unread) > 2
 
     with mock.patch.object(Guard, "_set_up", as_on_cuda):
         trainer(tmp_path, guard).fit(model, batches("log", count=30))

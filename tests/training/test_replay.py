@@ -1,20 +1,16 @@
-import collections
-import dataclasses
 import functools
 import linecache
 import math
 
 import lightning.pytorch as pl
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 import gradlight as gl
-from gradlight.guard.packing import pack, unpack
 from tests.ranks import on_ranks
-from tests.training.faults import BAD_STEP, Faulty, batches
+from tests.training.faults import BAD_SAMPLE, BAD_STEP, Faulty, batches
 from tests.training.harness import trainer
 
 # fault: (kind, phase, part of the op's name, part of the source line)
@@ -67,19 +63,20 @@ def test_a_planted_fault_is_survived_and_named(survived, fault):
     assert (origin.rank, origin.microbatch) == (rank % replicas if phase == "batch" else rank, microbatch), report
     assert (origin.phase, origin.module) == (phase, "" if phase == "batch" else "c"), report
     assert op in origin.op and source in linecache.getline(origin.file, origin.line) and source in str(report), report
+    assert report.samples == [BAD_SAMPLE // replicas], report
     if fault == "large backward":
         assert "usual up to d." in str(report) and "norm at c." in str(report)
 
 
 def test_replay_repeats_every_stages_dropout(survived):
-    from gradlight.guard.replay.rerun import Rerun
+    from gradlight.guard.replay.trace import Trace
     from gradlight.guard.storage import Stored
     from gradlight.integrations.lightning.replay import TrainerStandIn
 
     layout, incidents = survived
     stored = Stored(incidents["large backward"][0].path)
     stand_in = functools.partial(TrainerStandIn, stored, Faulty("large backward"), None)
-    replicas = [Rerun(stored, stand_in, replica).run().grads for replica in range(LAYOUTS[layout][1])]
+    replicas = [Trace(stored, stand_in, replica).run().grads for replica in range(LAYOUTS[layout][1])]
     norm = math.hypot(*(float(sum(grads[name] for grads in replicas).norm()) for name in replicas[0]))
     assert norm == pytest.approx(stored.summary["norm"], rel=1e-5)
 
@@ -145,29 +142,6 @@ def test_a_nan_from_another_rank_is_traced_back_to_it(tmp_path):
     assert incident.ranks == [0] and (origin.rank, origin.phase, origin.op) == (1, "forward", "div")
     with pytest.raises(ValueError, match="Call replay on 2 ranks"):
         gl.replay(incident.path, Ring())
-
-
-Pair = collections.namedtuple("Pair", "left right")
-
-
-@dataclasses.dataclass(frozen=True)
-class Example:
-    pair: Pair
-    extras: dict
-
-
-def test_batches_of_any_plain_shape_round_trip_with_weights_only(tmp_path):
-    big = torch.arange(100_000)
-    batch = Example(Pair(big[:2], np.ones(2)), collections.UserDict(ids=[1, "a", None], n=np.int64(3)))
-    torch.save(pack(batch), tmp_path / "batch.pt")
-    back = unpack(torch.load(tmp_path / "batch.pt", weights_only=True))
-    assert (tmp_path / "batch.pt").stat().st_size < 10_000
-    assert (back.pair.left.tolist(), back.pair.right.tolist(), back.extras.ids, back.extras["n"]) == (
-        [0, 1],
-        [1, 1],
-        [1, "a", None],
-        3,
-    )
 
 
 class Habits(Faulty):

@@ -1,10 +1,12 @@
 """Where along backward a gradient grew."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from gradlight.autograd._compat import stored_values
 from gradlight.autograd.walk import execution_order, leaf_of
 from gradlight.events.text import printable
 from gradlight.guard.replay.site import Locator, Site
@@ -13,8 +15,13 @@ from gradlight.stats.tally import summarize
 NOTABLE = 5.0  # times the usual
 
 
+def total_norm(tensors: Iterable[Tensor]) -> float:
+    parts = (part for tensor in tensors for part in stored_values(tensor.detach()))
+    return math.hypot(*(each.norm for each in summarize(p for p in parts if p.is_floating_point() or p.is_complex())))
+
+
 def _norm(grads: Sequence[Tensor | None]) -> float:
-    return max((summary.norm for summary in summarize(grad for grad in grads if grad is not None)), default=0.0)
+    return max((total_norm([grad]) for grad in grads if grad is not None), default=0.0)
 
 
 class Growth:

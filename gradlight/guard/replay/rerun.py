@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,112 +12,88 @@ from torch.nn.parameter import is_lazy
 
 from gradlight.autograd.names import parameter_names
 from gradlight.autograd.owners import running_modules
-from gradlight.autograd.pytree import tensors_in
 from gradlight.autograd.units import scaled_by
-from gradlight.comm.messages import Incoming, watching
 from gradlight.comm.scope import Scope, cross_rank
 from gradlight.engine.layout import Layout
 from gradlight.events.text import describe
-from gradlight.guard.evidence import sizes
-from gradlight.guard.packing import random_state, set_random_state, unpack
-from gradlight.guard.replay.growth import Growth
-from gradlight.guard.replay.site import Locator, Site
+from gradlight.guard.randomness import random_state, set_random_state
 from gradlight.guard.replay.stand_in import StandIn, States
-from gradlight.guard.replay.taint import Origin, Taint
 from gradlight.guard.storage import Stored
-from gradlight.stats.tally import summarize
+from gradlight.guard.unpacking import unpack
 
-
-class Part(NamedTuple):
-    """One micro-batch's share of a spike."""
-
-    norm: float
-    where: Site
-    gain: float  # of the node that multiplied the gradient the most
-    gain_site: Site
-    swelling: float  # how many times larger than the step before's the batch's values are
-
-
-@dataclass
-class Outcome:
-    culprits: list[Origin] = field(default_factory=list)
-    grads: dict[str, Tensor] = field(default_factory=dict)  # this replica's share of the step's, for a spike
-    parts: list[Part] = field(default_factory=list)
-    order: list[str] = field(default_factory=list)
-    error: str | None = None  # what the step raised
+MakeStandIn = Callable[[int, list[States]], StandIn]  # from a replica's first rank, and the `State`s of its stages
 
 
 class Rerun:
-    """A pipeline's stages all run here, one micro-batch at a time, each with its own rank's random numbers."""
+    """A pipeline's stages all run here, one micro-batch at a time, each with its own rank's random numbers.
 
-    def __init__(self, stored: Stored, stand_in: Callable[[int, list[States]], StandIn], replica: int) -> None:
+    A subclass looks on, through the methods whose names begin with `_on`.
+    """
+
+    def __init__(self, stored: Stored, stand_in: MakeStandIn, replica: int) -> None:
         self._facts = stored.summary
         self._layout = Layout(**self._facts["layout"])
-        self._ranks = [self._layout.rank_of(stage, replica) for stage in range(self._layout.stages)]
-        self._files = [stored.load(f"rank_{rank}.pt") for rank in self._ranks]
+        places = [self._layout.rank_of(stage, replica) for stage in range(self._layout.stages)]
+        self._ranks = [self._facts.get("first_rank", 0) + place for place in places]
+        self._files = [stored.load(f"rank_{place}.pt") for place in places]
         if reasons := [file["unsaved"] for file in self._files if "unsaved" in file]:
             raise ValueError(f"{stored.folder} cannot be replayed: its batch was not saved, as {reasons[0]}.")
         self._loop = stand_in(self._ranks[0], [file["states"] for file in self._files])
         self._model = self._loop.model
         self._names = parameter_names(self._model)
         self._scale = self._facts["scale"] or 1.0
-        self._locator, self._stage = Locator(), 0
-        self._taint, self._growth = Taint(self._locator), Growth(self._locator)
+        self._stage = 0
         self._random: list[Any] = []
-        self._outcome = Outcome()
+        self._grads: dict[str, Tensor] = {}  # for a spike: this replica's share of the step's, so far
 
-    def run(self) -> Outcome:
-        model = self._model
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if not is_lazy(tensor):
-                self._taint.mark([tensor], Site(self._ranks[0], phase="weights", module=name))
+    def _on_microbatch(self, place: int, index: int, batch: Any) -> contextlib.AbstractContextManager[Any]:
+        """The context to run it in."""
+        return contextlib.nullcontext()
+
+    def _on_module(self, name: str, rank: int) -> None:
+        pass
+
+    def _on_result(self, tensor: Tensor | None) -> None:
+        """A loss, or a parameter's gradient."""
+
+    def _on_backward(self, root: Tensor) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def _on_share(self, grads: dict[str, Tensor]) -> None:
+        """For a spike: what the latest micro-batch adds to the step's gradient."""
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(running_modules(model, self._entered))
+            stack.enter_context(running_modules(self._model, self._entered))
             stack.enter_context(scaled_by(*[self._layout.replicas * self._scale] * self._facts["true_units"]))
-            stack.enter_context(self._loop.without_updates(self._note_gradient))
-            stack.enter_context(watching(self._received, self._taint.sent))
+            stack.enter_context(self._loop.without_updates(self._instead_of_update))
             for parameter in self._names:
                 if parameter.requires_grad and not is_lazy(parameter):
-                    parameter.register_hook(self._taint.blame)
-            for place, saved in enumerate(zip(*(unpack(file["batches"]) for file in self._files), strict=True)):
-                self._run_batch(place, saved)
-        for name, tensor in (*model.named_buffers(), *model.named_parameters()):
-            if self._facts["kind"] in ("nonfinite_buffer", "nonfinite_weights") and name in self._facts["layers"]:
-                self._taint.blame(tensor)
-        self._outcome.culprits = self._taint.culprits
-        self._outcome.order = [self._names[leaf] for leaf in self._growth.order if leaf in self._names]
-        return self._outcome
+                    stack.enter_context(parameter.register_hook(self._on_result))
+            yield
 
-    def _run_batch(self, place: int, saved: tuple[dict[str, Any], ...]) -> None:
-        self._random, self._stage = [each["random"] for each in saved], 0
+    def _batch(self, place: int) -> Any:
+        """A fresh copy of one of the accumulated batches."""
+        return unpack(self._files[0]["batches"][place]["batch"], self._loop.device)
+
+    def _play(self, place: int, batch: Any) -> None:
+        saved = [file["batches"][place] for file in self._files]
+        self._random, self._stage = [unpack(each["random"]) for each in saved], 0
         set_random_state(self._random[0], self._loop.device)
-        for index, (batch, share) in enumerate(self._loop.microbatches(saved[0]["batch"])):
-            self._locator.current = Site(self._ranks[0], place, index)
-            self._taint.mark(tensors_in(batch), Site(self._ranks[0], place, index, "batch"))
-            try:
-                self._run_one(batch, saved[0], share)
-            except Exception as error:
-                if self._facts["kind"] != "exception":
-                    raise
-                self._outcome.error = describe(error)
-                self._taint.blame_latest()
-                return
+        for index, (part, share) in enumerate(self._loop.microbatches(batch)):
+            with self._on_microbatch(place, index, part):
+                self._train(part, saved[0], share)
 
-    def _run_one(self, batch: Any, saved: dict[str, Any], share: float) -> None:
-        pairs = zip(sizes(batch), self._files[0]["usual_sizes"], strict=False)
-        self._swelling = max((now / usual for now, usual in pairs if usual > 0), default=0.0)
-        self._growth.largest = (0.0, Site())
-
+    def _train(self, batch: Any, saved: dict[str, Any], share: float) -> None:
         def backward(loss: Tensor | None, *args: Any, **kwargs: Any) -> None:
-            self._taint.blame(loss)
+            self._on_result(loss)
             factor = share * self._scale / (self._facts["accumulate"] or self._divisor(loss, saved.get("loss")))
             if (root := scope.join(loss) * factor).requires_grad:
-                if self._facts["kind"] == "spike":
-                    self._growth.watch(root)
-                with torch.autocast(self._loop.device.type, enabled=False):
+                with self._on_backward(root), torch.autocast(self._loop.device.type, enabled=False):
                     root.backward(*args, **kwargs)
 
-        with self._scope() as scope, self._taint:
+        with cross_rank() if self._facts["communicates"] else contextlib.nullcontext(Scope(None)) as scope:
             self._loop.train(batch, saved["index"], backward)
 
     def _divisor(self, loss: Tensor | None, recorded: Tensor | None) -> int:
@@ -127,30 +103,30 @@ class Rerun:
             return 1
         return batches if abs(float(loss.detach())) * self._scale > abs(float(recorded)) * math.sqrt(batches) else 1
 
-    def _scope(self) -> contextlib.AbstractContextManager[Scope]:
-        return cross_rank() if self._facts["communicates"] else contextlib.nullcontext(Scope(None))
-
-    def _note_gradient(self, parameters: Iterable[Tensor]) -> None:
-        """In place of the update: notes this micro-batch's share of a spike."""
-        if self._facts["kind"] != "spike":
-            return
-        unit = self._scale * self._layout.replicas
-        grads = {
-            self._names[p]: p.grad.to_dense().cpu() / unit
-            for p in parameters
-            if p.grad is not None and p in self._names
-        }
-        norm = math.hypot(*(summary.norm for summary in summarize(grads.values())))
-        where = Site(self._ranks[0], self._locator.current.batch, self._locator.current.microbatch)
-        self._outcome.parts.append(Part(norm, where, *self._growth.largest, self._swelling))
-        self._outcome.grads |= {name: grad + self._outcome.grads.get(name, 0) for name, grad in grads.items()}
+    def _instead_of_update(self, parameters: Iterable[Tensor]) -> None:
+        grads = {self._names[p]: p.grad for p in parameters if p.grad is not None and p in self._names}
+        for grad in grads.values():
+            self._on_result(grad)
+        if self._facts["kind"] == "spike":
+            unit = self._scale * self._layout.replicas
+            share = {name: grad.detach().to_dense().cpu() / unit for name, grad in grads.items()}
+            self._on_share(share)
+            self._grads |= {name: grad + self._grads.get(name, 0) for name, grad in share.items()}
+            for grad in grads.values():
+                grad.detach().zero_()
 
     def _entered(self, name: str) -> None:
         stage = self._facts.get("stage_of", {}).get(name, self._stage)
         if stage != self._stage:
             self._random[self._stage], self._stage = random_state(self._loop.device), stage
             set_random_state(self._random[stage], self._loop.device)
-        self._locator.move(module=name, rank=self._ranks[stage])
+        self._on_module(name, self._ranks[stage])
 
-    def _received(self, source: int, destination: int, message: Incoming, waited: float) -> None:
-        self._taint.mark(message.tensors, self._locator.here(f"receiving from rank {source}"), remote=True)
+    def _is_the_recorded(self, error: Exception) -> bool:
+        """Whether the incident's step raised the same, but for addresses, indices and other numbers."""
+        now, then = (re.sub(r"0x\w+|[\d.]+", "", text) for text in (describe(error), self._facts.get("error") or ""))
+        return now == then
+
+
+def needs_process_group(error: Exception) -> bool:
+    return "call init_process_group" in str(error)

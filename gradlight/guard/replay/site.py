@@ -6,19 +6,31 @@ import importlib.util
 import linecache
 import os
 import sys
+import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
 from torch.autograd.graph import Node
 
-from gradlight.autograd._compat import custom_function, next_sequence_number, running_node, sequence_number
+from gradlight.autograd._compat import (
+    BACKWARD_ENTRY,
+    custom_function,
+    next_sequence_number,
+    running_node,
+    sequence_number,
+)
 from gradlight.events.text import printable
 
 _PACKAGE = Path(__file__).parents[2]
 _RECIPES = f"{_PACKAGE / 'recipes'}{os.sep}"
-_FRAMEWORKS = map(importlib.util.find_spec, ("torch", "lightning", "pytorch_lightning"))  # found, and not imported
+_FRAMEWORKS = map(
+    importlib.util.find_spec, ("torch", "lightning", "pytorch_lightning", "lightning_utilities")
+)  # found, and not imported
 _LIBRARIES = (f"{_PACKAGE}{os.sep}", *(f"{Path(s.origin).parent}{os.sep}" for s in _FRAMEWORKS if s and s.origin))
+_ENTRY = str(Path(__file__).with_name("api.py"))
+AFTER_BACKWARD = "after backward"
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class Site:
     rank: int = 0
     batch: int = 0  # among the accumulated batches
     microbatch: int = 0  # within that batch
-    phase: str = "forward"  # or backward, batch or weights
+    phase: str = "forward"  # or backward, after backward, batch or weights
     module: str = ""
     op: str = ""
     file: str = ""
@@ -50,9 +62,9 @@ def _is_users(file: str) -> bool:
 
 
 def _user_line() -> tuple[str, int]:
-    """The innermost frame that is the user's, within the step being replayed."""
+    """The innermost frame that is the user's: within the running backward pass, or else the step being replayed."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_run_one":
+    while frame is not None and frame.f_code.co_name != BACKWARD_ENTRY and frame.f_code.co_filename != _ENTRY:
         if _is_users(frame.f_code.co_filename):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
@@ -71,12 +83,23 @@ class Locator:
         self.current = dataclasses.replace(self.current, **changes)  # type: ignore[arg-type]
 
     def note_operation(self) -> None:
-        """Autograd makes a node just before its operation runs, so the first operation after it is its own."""
+        """Autograd makes a node just before its operation runs, so the first operation after it is its own.
+
+        A backward pass makes nodes too: a second derivative's, which belong where the first one does, and those of a
+        forward pass that checkpointing repeats.
+        """
         number = next_sequence_number() - 1
-        if running_node() is None and (not self._numbers or number > self._numbers[-1]):
-            file, line = _user_line()
-            self._numbers.append(number)
-            self._sites.append(dataclasses.replace(self.current, file=file, line=line))
+        if self._numbers and number <= self._numbers[-1]:
+            return
+        node, (file, line) = running_node(), _user_line()
+        site = dataclasses.replace(self.current, file=file, line=line)
+        if node is not None and not file:
+            first = self.of_node(node)
+            site = (
+                first if custom_function(node) is None else dataclasses.replace(site, file=first.file, line=first.line)
+            )
+        self._numbers.append(number)
+        self._sites.append(site)
 
     def of_node(self, node: Node) -> Site:
         at = min(bisect.bisect_left(self._numbers, sequence_number(node)), len(self._sites) - 1)
@@ -86,11 +109,24 @@ class Locator:
             made = dataclasses.replace(
                 made, file=code.co_filename, line=max(line or 0 for _, _, line in code.co_lines())
             )
-        return dataclasses.replace(made, phase="backward", op=node.name())
+        op = f"{node.name()}, the derivative of {made.op}" if made.phase == "backward" else node.name()
+        return dataclasses.replace(made, phase="backward", op=op)
 
     def here(self, op: str) -> Site:
         node, (file, line) = running_node(), _user_line()
         if node is None:
             return dataclasses.replace(self.current, op=op, file=file, line=line)
-        site = dataclasses.replace(self.of_node(node), op=f"{op} in {node.name()}")
-        return dataclasses.replace(site, file=file, line=line) if custom_function(node) and file else site
+        site = self.of_node(node)
+        site = dataclasses.replace(site, op=f"{op} in {site.op}")
+        return dataclasses.replace(site, file=file, line=line) if file else site  # a hook, or a custom backward
+
+    def of_error(self, error: Exception, modules: Mapping[int, str]) -> Site:
+        """The user's innermost line, and the innermost module. `modules` has each one's name by its id."""
+        site = dataclasses.replace(self.current, op=f"raising {type(error).__name__}")
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            site = dataclasses.replace(site, module=modules.get(id(frame.f_locals.get("self")), site.module))
+            if frame.f_code.co_name == BACKWARD_ENTRY:
+                site = dataclasses.replace(site, phase="backward")
+            if _is_users(frame.f_code.co_filename):
+                site = dataclasses.replace(site, file=frame.f_code.co_filename, line=line)
+        return site

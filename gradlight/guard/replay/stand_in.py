@@ -14,9 +14,9 @@ from gradlight.autograd.names import named_modules, unwrapped
 from gradlight.autograd.pytree import tensors_in
 from gradlight.engine._compat import own_buffers
 from gradlight.events.text import listed
-from gradlight.guard.packing import unpack
 from gradlight.guard.snapshot import plain_keys
 from gradlight.guard.storage import Stored
+from gradlight.guard.unpacking import unpack
 
 States = dict[str, Any]  # one rank's, by their modules' names
 OnUpdate = Callable[[Iterable[Tensor]], None]
@@ -31,7 +31,8 @@ class StandIn(ABC):
 
     @abstractmethod
     def without_updates(self, on_update: OnUpdate) -> AbstractContextManager[None]:
-        """Within this no optimizer steps. Where the incident's would have, `on_update` gets its parameters."""
+        """Within this no optimizer steps. `on_update` gets the parameters of the incident's optimizer where that would
+        have stepped, or else after each backward pass."""
 
     @abstractmethod
     def microbatches(self, batch: Any) -> Iterator[tuple[Any, float]]:
@@ -41,6 +42,9 @@ class StandIn(ABC):
     def train(self, batch: Any, index: int, backward: Callable[..., None]) -> None:
         """One micro-batch. `backward(loss)` stands for `loss.backward()`."""
 
+    def run_late_hooks(self) -> None:  # noqa: B027
+        """After the last batch: those of the model's hooks that may change the gradients before the update."""
+
 
 def replay_device(stored: Stored) -> torch.device:
     cuda = stored.summary["device"] == "cuda" and torch.cuda.is_available()
@@ -48,9 +52,29 @@ def replay_device(stored: Stored) -> torch.device:
 
 
 def copy_of(module: Model) -> Model:
+    """An attribute that cannot be copied, such as an open file or a lock, is shared with the original."""
+    module = unwrapped(module)  # type: ignore[assignment]
     # An attribute that is part of a graph, such as a kept activation, cannot be deep-copied as it is.
     kept = (tensor for part in module.modules() for tensor in tensors_in(vars(part)) if tensor.grad_fn)
-    return copy.deepcopy(unwrapped(module), {id(tensor): tensor.detach().clone() for tensor in kept})  # type: ignore[return-value]
+    ready = {id(tensor): tensor.detach().clone() for tensor in kept}
+    try:
+        made = copy.deepcopy(module, dict(ready))
+    except Exception:
+        made = copy.deepcopy(module, ready | {id(value): value for value in _not_copyable(module)})
+    for parameter in made.parameters():
+        if not parameter.is_leaf:  # TorchScript clones them within the graph
+            parameter.detach_().requires_grad_()
+    return made
+
+
+def _not_copyable(module: nn.Module) -> Iterator[Any]:
+    ours = {id(part): part for part in (*module.modules(), *module.parameters(), *module.buffers())}
+    for value in (value for part in module.modules() for value in vars(part).values()):
+        try:
+            copy.deepcopy(value, dict(ours))
+        except Exception:
+            if next(tensors_in(value), None) is None:
+                yield value
 
 
 def restore(model: nn.Module, stored: Stored, states: Sequence[States]) -> None:

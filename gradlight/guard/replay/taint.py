@@ -3,14 +3,13 @@
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradlight.autograd._compat import OperationMode
+from gradlight.autograd._compat import OperationMode, stored_values
 from gradlight.autograd.pytree import tensors_in
 from gradlight.comm.messages import Outgoing
 from gradlight.guard.replay.site import Locator, Site
@@ -23,90 +22,110 @@ class Origin:
     what: str
     deliberate: bool = False  # an infinity that the code asked for, such as a mask
     remote: bool = False  # it came from another rank, which knows more
+    foreign: bool = False  # `site` is only where it was first seen: it is older than the step, or torch did not make it
 
 
-def _trouble(tensor: Tensor) -> str | None:
-    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
+Troubles = list[tuple[str, Origin | None]]  # what each piece of memory holds that is not finite, and where that is from
+
+
+def _bad_parts(tensor: Tensor) -> list[tuple[str, Any]]:
+    """For each piece of the tensor's memory that is not finite: what it holds, and that memory."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return []
+    return [(what, values.untyped_storage()) for values in stored_values(tensor) if (what := _worst(values))]
+
+
+def _worst(values: Tensor) -> str | None:
+    if not (values.is_floating_point() or values.is_complex()):
         return None
-    values = tensor.coalesce().values() if tensor.is_sparse else tensor
-    if values.layout is not torch.strided or values.is_nested or bool(values.isfinite().all()):
+    if values.element_size() == 1:  # few operations take the 8-bit floats
+        values = values.float()
+    if bool(values.isfinite().all()):
         return None
     if values.isnan().any():
         return "NaN"
     return "-Inf" if not values.is_complex() and not values.isposinf().any() else "Inf"
 
 
-def _memory(tensor: Tensor) -> Any:
-    return tensor if tensor.is_sparse else tensor.untyped_storage()
+def trouble(tensor: Tensor) -> str | None:
+    """One of NaN, Inf and -Inf, if the tensor is not finite."""
+    return next((what for what, _ in _bad_parts(tensor.detach())), None)
 
 
 class Taint(OperationMode):
-    """While active, every tensor with a non-finite value knows its `Origin`."""
+    """While active, all memory with a non-finite value knows its `Origin`.
+
+    Attributes:
+        culprits: the origins that did harm.
+        just_read: that of the non-finite value which the step read last, unless it has computed finite ones since.
+    """
 
     def __init__(self, locator: Locator) -> None:
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self._locator, self._order = locator, itertools.count()
         self._origins: dict[int, Origin] = {}
-        self._latest: Origin | None = None
+        self._in_batch: Origin | None = None
         self.culprits: list[Origin] = []
+        self.just_read: Origin | None = None
 
-    def _set(self, tensor: Tensor, origin: Origin) -> None:
-        memory = _memory(tensor)
+    def _set(self, memory: Any, origin: Origin) -> None:
         if id(memory) not in self._origins:
             weakref.finalize(memory, self._origins.pop, id(memory), None)
         self._origins[id(memory)] = origin
 
+    def _troubles(self, tensors: Iterable[Tensor]) -> Troubles:
+        return [(what, self._origins.get(id(memory))) for tensor in tensors for what, memory in _bad_parts(tensor)]
+
     def mark(self, tensors: Iterable[Tensor], site: Site, remote: bool = False) -> None:
         """For tensors that were there before the step, or that arrive from outside."""
-        for tensor in tensors:
-            if what := _trouble(tensor):
-                self._set(tensor, Origin(next(self._order), site, what, what == "-Inf" and not remote, remote))
+        if site.phase == "batch":
+            self._in_batch = None
+        for what, memory in (part for tensor in tensors for part in _bad_parts(tensor.detach())):
+            self._set(memory, origin := Origin(next(self._order), site, what, what == "-Inf" and not remote, remote))
+            if site.phase == "batch" and what == "NaN":
+                self._in_batch = origin
 
     def blame(self, tensor: Tensor | None) -> None:
         """For a loss or a gradient: if it is not finite, its origin did harm."""
-        if tensor is not None and (what := _trouble(tensor)):
-            unknown = Origin(next(self._order), self._locator.here("code outside torch"), what)
-            self.culprits.append(self._origins.get(id(_memory(tensor)), unknown))
-
-    def blame_latest(self) -> None:
-        """For a step that raised: the last non-finite value that an operation read is likely what it refused."""
-        if self._latest and not self._latest.deliberate:
-            self.culprits.append(self._latest)
+        for what, origin in self._troubles([] if tensor is None else [tensor.detach()]):
+            here = self._locator.here("code outside torch")
+            self.culprits.append(origin or Origin(next(self._order), here, what, foreign=True))
 
     def sent(self, message: Outgoing) -> None:
         """The harm may be done on the rank that receives it."""
-        origins = (self._origins.get(id(_memory(tensor))) for tensor in message.tensors if _trouble(tensor))
-        self.culprits += [origin for origin in origins if origin and not origin.deliberate]
+        self.culprits += [origin for _, origin in self._troubles(message.tensors) if origin and not origin.deliberate]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         self._locator.note_operation()
         if func.namespace == "c10d" or (func.is_view and name != "lift_fresh") or "empty" in name:
             return func(*args, **kwargs)
-        read = args[1:] if name in ("copy_", "fill_") else args
-        troubles = [
-            (what, self._origins.get(id(_memory(t)))) for t in tensors_in((read, kwargs)) if (what := _trouble(t))
-        ]
-        self._latest = next((origin for _, origin in troubles if origin), self._latest)
+        given = list(tensors_in((args, {key: value for key, value in kwargs.items() if key != "out"})))
+        before = [self._troubles([tensor]) for tensor in given]
+        troubles = [each for own in before[name in ("copy_", "fill_") :] for each in own]
+        if name == "lift_fresh":  # from an array or a list, which may be the batch's
+            troubles = [(what, self._in_batch) for what, _ in troubles if what == "NaN" and self._in_batch]
+        self.just_read = next((origin for _, origin in troubles if origin and not origin.deliberate), self.just_read)
         result = func(*args, **kwargs)
+        results = list(tensors_in(result))
+        # An operation may write to its arguments without returning them, as batch normalisation does to its buffers.
+        written = [*results, *(tensor for tensor, own in zip(given, before, strict=True) if not own)]
         asked = name == "lift_fresh" or any(isinstance(a, float) and math.isinf(a) for a in (*args, *kwargs.values()))
-        for tensor in tensors_in(result):
-            if what := _trouble(tensor):
-                self._set(tensor, self._origin(name, what, troubles, asked, lambda: self._locator.here(name)))
+        bad = [part for tensor in written for part in _bad_parts(tensor)]
+        for what, memory in bad:
+            self._set(memory, self._origin(name, what, troubles, asked))
+        if not bad and given and name != "lift_fresh" and any(t.is_floating_point() and t.numel() > 1 for t in results):
+            self.just_read = None
         return result
 
-    def _origin(
-        self, name: str, what: str, troubles: list[tuple[str, Origin | None]], asked: bool, here: Callable[[], Site]
-    ) -> Origin:
-        known = sorted(
-            (origin for _, origin in troubles if origin), key=lambda origin: (origin.deliberate, origin.order)
-        )
-        if known:
-            first = known[0]
+    def _origin(self, name: str, what: str, troubles: Troubles, asked: bool) -> Origin:
+        known = [origin for _, origin in troubles if origin]
+        if first := min(known, key=lambda origin: (origin.deliberate, origin.order), default=None):
             # A mask does its work in a softmax. If that gives NaN, the softmax had no unmasked element.
             masked_out = what == "NaN" and first.what == "-Inf" and ("softmax" in name or "attention" in name)
             if masked_out and (first.deliberate or all(seen == "-Inf" for seen, _ in troubles)):
-                return Origin(next(self._order), here(), "NaN, from a row that is -Inf throughout,")
+                return Origin(next(self._order), self._locator.here(name), "NaN, from a row that is -Inf throughout,")
             if not first.deliberate or what != "NaN" or first.site.phase in ("batch", "weights"):
                 return first
-        return Origin(next(self._order), here(), what, deliberate=asked and what != "NaN")
+        foreign = what == "NaN" and ("NaN", None) in troubles
+        return Origin(next(self._order), self._locator.here(name), what, asked and what != "NaN", foreign=foreign)

@@ -111,6 +111,7 @@ class LightningLoop(Loop):
             "global_step": trainer.global_step,
             "epoch": trainer.current_epoch,
             "length": {name: getattr(trainer, name) for name in ("max_steps", "max_epochs", "num_training_batches")},
+            "clip": (trainer.gradient_clip_val, getattr(trainer.gradient_clip_algorithm, "value", None)),
             "microbatches": getattr(trainer.strategy, "microbatches", 1),
             "stage_of": layers.stage_of if layers else {},
         }

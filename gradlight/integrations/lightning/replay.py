@@ -2,9 +2,8 @@
 
 import contextlib
 import copy
-import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
@@ -13,8 +12,11 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.optim import Optimizer
 
-from gradlight.engine.optimizers import parameters_of
+from gradlight.autograd.names import unwrapped
+from gradlight.engine.optimizers import SkipStep, StepHooks, parameters_of
 from gradlight.engine.patching import replaced
 from gradlight.guard.replay.stand_in import OnUpdate, StandIn, States, copy_of, replay_device, restore
 from gradlight.guard.storage import Stored
@@ -30,7 +32,7 @@ def _trainer(facts: dict[str, Any], rank: int) -> pl.Trainer:
         "current_epoch": facts["epoch"],
         "global_rank": rank,
         **facts["length"],
-        "world_size": layout["stages"] * layout["replicas"] * layout["shards"],
+        "world_size": facts.get("world_size", layout["stages"] * layout["replicas"] * layout["shards"]),
     }
     cuda = facts["device"] == "cuda" and torch.cuda.is_available()
     plugins: list[Any] = [LightningEnvironment()]
@@ -60,6 +62,9 @@ class TrainerStandIn(StandIn):
     def __init__(
         self, stored: Stored, module: Any, rules: GradientRules | None, rank: int, states: Sequence[States]
     ) -> None:
+        module = unwrapped(module)
+        if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+            raise ValueError(f"{stored.folder} cannot be replayed: its step takes its batches from dataloader_iter.")
         self._facts, self._rules, self.device = stored.summary, copy.deepcopy(rules), replay_device(stored)
         self.model = model = copy_of(module)
         self._trainer = trainer = _trainer(stored.summary, rank)
@@ -74,17 +79,19 @@ class TrainerStandIn(StandIn):
 
     @contextlib.contextmanager
     def without_updates(self, on_update: OnUpdate) -> Iterator[None]:
-        def step(index: int, closure: Any = None) -> Any:
-            loss = closure() if closure else None
-            if index == self._facts["optimizer"]:
-                on_update(parameters_of(self._trainer.optimizers[index]))
-            return loss
+        self._on_update, optimizers, told = on_update, self._trainer.optimizers, set()
 
-        with contextlib.ExitStack() as stack:
+        def instead(optimizer: Optimizer) -> None:
+            if optimizer not in told and optimizers.index(optimizer) == self._facts["optimizer"]:
+                told.add(optimizer)
+                on_update(parameters_of(optimizer))
+            raise SkipStep
+
+        with StepHooks(None, lambda *_: None, instead, lambda optimizer: told.discard(optimizer)) as hooks:
             if self._rules:
-                stack.enter_context(attached(self._rules, self.model))
-            for index, optimizer in enumerate(self._trainer.optimizers):
-                stack.enter_context(replaced(optimizer, "step", functools.partial(step, index)))
+                hooks.enter_context(attached(self._rules, self.model))
+            for optimizer in optimizers:
+                hooks.add(optimizer)
             yield
 
     def microbatches(self, batch: Any) -> Iterator[tuple[Any, float]]:
@@ -102,9 +109,23 @@ class TrainerStandIn(StandIn):
 
     def train(self, batch: Any, index: int, backward: Callable[..., None]) -> None:
         model = self.model
+        takes_index = is_param_in_hook_signature(model.training_step, "batch_idx", min_args=2)
         with replaced(model, "manual_backward", backward), self._trainer.precision_plugin.train_step_context():
-            output = model.training_step(batch, index)
+            output = model.training_step(batch, *[index] * takes_index)
         if model.automatic_optimization:
-            backward(output.get("loss") if isinstance(output, dict) else output)
-            self._trainer.optimizers[0].step()
-            model.zero_grad()
+            backward(output.get("loss") if isinstance(output, Mapping) else output)
+            self._on_update(parameters_of(self._trainer.optimizers[0]))
+
+    def run_late_hooks(self) -> None:
+        """Under manual optimization they have run, inside the step."""
+        model, optimizer = self.model, self._trainer.optimizers[0]
+        if not model.automatic_optimization:
+            return
+        model.on_after_backward()
+        for parameter in parameters_of(optimizer):
+            if parameter.grad is not None and self._facts["scale"]:
+                parameter.grad /= self._facts["scale"]
+        model.on_before_optimizer_step(optimizer)
+        value, algorithm = self._facts.get("clip", (None, None))
+        model.configure_gradient_clipping(optimizer, gradient_clip_val=value, gradient_clip_algorithm=algorithm)
+        optimizer.step(closure=lambda: 0.0)  # for its own hooks

@@ -48,4 +48,3 @@ class PlainStandIn(StandIn):
         recent = self._facts["recent"]  # of the optimizers, only the one that was stepping has norms in its last row
         stepping = {name for name, norm in zip(recent["names"], recent["norms"][-1:].flatten(), strict=False) if norm}
         self._on_update(p for p, name in parameter_names(self.model).items() if name in stepping)
-        self.model.zero_grad()
