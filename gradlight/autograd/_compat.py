@@ -31,6 +31,15 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return None
 
 
+def forget_fused_graphs(module: nn.Module) -> None:
+    """Once TorchScript has optimized a method, it runs as one node, also in copies of the module."""
+    if isinstance(module, torch.jit.ScriptModule):
+        script: Any = module._c
+        for name in script._method_names():
+            with contextlib.suppress(RuntimeError):  # only the default executor can
+                script._get_method(name)._debug_flush_compilation_cache()
+
+
 def pytree_node(kind: type) -> Any:
     """The `flatten_fn` and `unflatten_fn` that a class was registered with, or None."""
     return _pytree.SUPPORTED_NODES.get(kind)

@@ -166,7 +166,15 @@ class Engine:
         for optimizer in loop.optimizers:
             if optimizer not in self._hooked:
                 self._hooked.add(optimizer)
-                self.safety.call(f"the hooks on {type(optimizer).__name__}", self._step_hooks.add, optimizer)
+                part = f"the hooks on {type(optimizer).__name__}"
+                self.safety.call(part, self._step_hooks.add, optimizer, on_failure=self._lose_the_steps)
+
+    def _lose_the_steps(self) -> None:
+        """This rank will miss moments that the others have, and they would wait for its clients there."""
+        for client in self.clients:
+            if client.name not in self.safety.off:
+                self.safety.switch_off(client.name, "it cannot follow an optimizer's steps")
+                client.give_up()
 
     @contextlib.contextmanager
     def _around_backward(self, loss: Tensor) -> Iterator[None]:

@@ -88,6 +88,10 @@ class Buffers:
                     self._harmless[prefix + name] = counts[prefix + name]
         return found
 
+    def poisoned_now(self) -> list[str]:
+        """This waits for the device."""
+        return self.poisoned(now.table()) if (now := self.read()) else []
+
     @torch.no_grad()
     def restore(self) -> None:
         """A buffer that has appeared or grown is likely a cache, whose module remembers its size. It stays, unless

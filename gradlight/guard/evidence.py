@@ -1,6 +1,5 @@
 """What each rank keeps of a step, in case it turns out to be bad."""
 
-import functools
 import math
 from collections import deque
 from collections.abc import Iterable
@@ -11,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradlight.autograd.pytree import map_tensors, tensors_in
+from gradlight.autograd.pytree import tensors_in
 from gradlight.diagnosis.spikes import grown
-from gradlight.guard.packing import Packer, TooLarge, pack
+from gradlight.guard.packing import Packer, TooLarge, moved_to_host, pack
 from gradlight.guard.randomness import random_state
 from gradlight.stats.columns import NONFINITE
 from gradlight.stats.summary import Floats, Table
@@ -40,8 +39,13 @@ class Evidence:
     def nbytes(self) -> int:
         return sum(self._sizes)
 
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether the last batch has had none. If the next one comes first, it is taken to be no part of the step."""
+        return bool(self.batches) and "loss" not in self.batches[-1]
+
     def keep(self, batch: Any, index: int, device: torch.device, max_bytes: int) -> None:
-        if self.batches and "loss" not in self.batches[-1]:
+        if self.awaits_backward:
             del self.batches[-1], self._sizes[-1]
             self.left_out += 1
         if self.unsaved:
@@ -66,9 +70,8 @@ class Evidence:
     def for_disk(self) -> dict[str, Any]:
         if not self.batches:
             return {"unsaved": self.unsaved or "none was seen; a plain loop can name it with run.batch(batch)"}
-        batches = [kept | {"random": pack(kept["random"])} for kept in self.batches]
-        on_host = map_tensors(functools.cache(Tensor.cpu), batches)  # a tensor that is there twice stays one
-        return {"batches": on_host, "usual_sizes": sizes(tensors_in(self.before)), "left_out": self.left_out}
+        batches = [pack(kept | {"batch": None}) | {"batch": moved_to_host(kept["batch"])} for kept in self.batches]
+        return {"batches": batches, "usual_sizes": sizes(tensors_in(self.before)), "left_out": self.left_out}
 
     def signature(self) -> list[float]:
         """Numbers that tell these batches from others."""

@@ -152,9 +152,10 @@ class Guard(Client):
             self._record(Case(self._weights_verdict(), self._tracker.evidence, "report", "The run is over.", [], names))
 
     def close(self, failed: bool) -> None:
-        self._hooks.close()
         if not failed:
             self._host.fail_next_numbers()  # answers a rank that gave up after the last collective
+        self._hooks.close()
+        if not failed:
             self._host.close()
 
     def give_up(self) -> None:

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import dataclasses
 import enum
+import functools
 import math
 import os
 import types
@@ -22,11 +23,12 @@ import torch
 from torch import Tensor
 
 from gradlight.autograd._compat import inner_tensors
-from gradlight.autograd.pytree import class_name
+from gradlight.autograd.pytree import class_name, map_tensors, tensors_in
 from gradlight.guard.classes import holds_only_data
 
 KIND = "gradlight.kind"
-ARRAY, SPARSE, NESTED, NEEDS_GRAD, PATH, OWNER = "array", "sparse", "nested", "needs grad", "path", "owner"
+ARRAY, SPARSE, NESTED, PATH, OWNER = "array", "sparse", "nested", "path", "owner"
+NEEDS_GRAD, ON_HOST = "needs grad", "on host"
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
@@ -42,6 +44,17 @@ def on_host(tensor: Tensor) -> Tensor:
 def pack(value: Any, copy: Callable[[Tensor], Tensor] = on_host) -> Any:
     """Raises TypeError for what cannot be stored."""
     return Packer(copy).pack(value)
+
+
+def moved_to_host(packed: Any) -> Any:
+    """For what was packed on its device. A tensor that was on the host while others were not is marked to stay so."""
+    mixed = any(not tensor.is_cpu for tensor in tensors_in(packed))
+
+    @functools.cache  # a tensor that is there twice stays one
+    def move(tensor: Tensor) -> Any:
+        return {KIND: ON_HOST, "parts": tensor} if mixed and tensor.is_cpu else tensor.cpu()
+
+    return map_tensors(move, packed)
 
 
 def tensors_held(value: Any) -> list[Tensor]:

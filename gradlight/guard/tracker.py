@@ -30,6 +30,7 @@ class StepTracker(contextlib.ExitStack):
         self.evidence, self.in_batch = Evidence(0, {}), False
         self._loss: Tensor | None = None  # the sum of those since the last step
         self._stepped, self._loss_is_spent, self._saw_batch = True, False, False
+        self._saw_poison = False
         self.enter_context(watching(self._received))
         for hook in buffers.hooks() if buffers else ():
             self.enter_context(hook)
@@ -41,6 +42,7 @@ class StepTracker(contextlib.ExitStack):
     def _start_over(self) -> None:
         before = self.evidence.batches[0]["batch"] if self.evidence.batches else None
         self.evidence = Evidence(self._engine.step, self._loop.replay_facts(), before=before, communicates=self._synced)
+        self._saw_poison = False
         if self._buffers:
             self._buffers.save()
 
@@ -53,6 +55,11 @@ class StepTracker(contextlib.ExitStack):
         if self._stepped:
             self._start_over()
             self._loss = None
+        elif self.evidence.awaits_backward and not self._saw_poison and self._buffers:
+            # The loop has dropped the last batch, perhaps for its NaN loss. What that did to a buffer stays.
+            self._saw_poison = bool(self._buffers.poisoned_now())
+            if self._saw_poison:
+                self.evidence.note_backward(None)
         self._stepped, self._saw_batch, self.in_batch = False, True, True
         if self._policy.max_incidents:
             self._engine.safety.call(

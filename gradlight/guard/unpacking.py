@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradlight.autograd.pytree import AttributeDict
 from gradlight.guard.classes import find_class, holds_only_data
-from gradlight.guard.packing import ARRAY, KIND, NEEDS_GRAD, NESTED, OWNER, PATH, SPARSE
+from gradlight.guard.packing import ARRAY, KIND, NEEDS_GRAD, NESTED, ON_HOST, OWNER, PATH, SPARSE
 
 _COMPRESSED = {str(each): each for each in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)}
 _SEQUENCES = (torch.Size, collections.deque)
@@ -22,7 +22,7 @@ _SEQUENCES = (torch.Size, collections.deque)
 
 def unpack(value: Any, device: torch.device | None = None) -> Any:
     """A fresh copy. An object gets its class back if the program has that, and else becomes a dict whose items can be
-    read as attributes. Tensors inside objects go to `device`, as no walk over the batch would find them."""
+    read as attributes. Its tensors go to `device`, except those that were kept on the host."""
     return _Unpacker(device).unpack(value)
 
 
@@ -48,7 +48,7 @@ class _Unpacker:
 
     def unpack(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value.to(self._device if self._owners and self._device else value.device, copy=True)
+            return value.to(self._device or value.device, copy=True)
         if isinstance(value, tuple | list):
             return type(value)(map(self.unpack, value))
         if not isinstance(value, dict):
@@ -58,6 +58,8 @@ class _Unpacker:
         word = value[KIND]
         if ":" in word:
             return self._instance(find_class(word, value.get("bases", ())), value)
+        if word == ON_HOST:
+            return value["parts"].clone()
         if word == OWNER:
             owner = self._owners[-1 - value["parts"]]
             return weakref.ref(owner) if value["weak"] else owner

@@ -13,8 +13,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlight as gl
+from tests.guard import loops
 from tests.guard.loops import Lit, data, finite, loader, mlp, mse, root_loss, source
 from tests.training.harness import trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.torch.jit")
 
 
 def penalty_through_abs(net, batch):
@@ -106,7 +109,7 @@ ROOTS = {
     "jagged root": (mlp, jagged_root),
     "sparse inside": (mlp, sparse_inside),
     "scripted layer": (scripted_layer, root_loss),
-    "scripted model": (lambda: torch.jit.script(mlp(nn.BatchNorm1d(8).eval())), root_loss),
+    "scripted model": (lambda: torch.jit.script(mlp(nn.BatchNorm1d(8, affine=False).eval())), root_loss),
     "traced model": (lambda: torch.jit.trace(mlp(), torch.ones(6, 4)), root_loss),
     "checkpointed": (lambda: mlp(Checkpointed(False)), mse),
     "reentrant": (lambda: mlp(Checkpointed(True)), mse),
@@ -114,7 +117,7 @@ ROOTS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Sparse")
+@pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("case", ROOTS)
 def test_the_root_of_zero_is_found(train, case):
     make, loss = ROOTS[case]
@@ -125,7 +128,6 @@ def test_the_root_of_zero_is_found(train, case):
     assert report.samples == [2], report
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_inside_torchscript_the_module_is_named(train):
     origin = train(mlp(torch.jit.script(Root())), data(5, bad=[3], factor=0)).replay().origin
     assert origin.op.endswith("in SqrtBackward0") and origin.module == "net.1"
@@ -174,15 +176,13 @@ def test_a_nan_made_after_backward(train, loop):
 
 
 def test_a_nan_made_by_a_manual_step_after_its_backward(tmp_path):
-    from tests.guard.loops import train
-
     def step(net, batch, optimizer):
         optimizer.zero_grad()
         mse(net, batch).backward()
         normalise(net)
         optimizer.step()
 
-    run = train("lightning", tmp_path, mlp(), data(bad=[1], rows=range(6), factor=0), manual=step)
+    run = loops.train("lightning", tmp_path, mlp(), data(bad=[1], rows=range(6), factor=0), manual=step)
     assert "/= parameter.grad.norm()" in source(run.replay().origin)
 
 
@@ -276,6 +276,6 @@ assert not [name for name in sys.modules if "lightning" in name]
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_plain_loop_and_its_replay_never_import_lightning(tmp_path):
     subprocess.run([sys.executable, "-c", PLAIN, tmp_path], check=True, timeout=120)

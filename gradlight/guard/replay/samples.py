@@ -109,7 +109,7 @@ class SampleSearch(Rerun):
         if self._kind == "spike":
             return self._nonfinite or total_norm(self._grads.values()) > self._spike_above
         if self._kind == "nonfinite_buffer":
-            return bool(self._buffers.poisoned(self._buffers.read().table()))
+            return bool(self._buffers.poisoned_now())
         return self._nonfinite and self._kind != "exception"
 
     def _on_result(self, tensor: Tensor | None) -> None:

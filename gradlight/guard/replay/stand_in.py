@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from gradlight.autograd._compat import forget_fused_graphs
 from gradlight.autograd.names import named_modules, unwrapped
 from gradlight.autograd.pytree import tensors_in
 from gradlight.engine._compat import own_buffers
@@ -34,9 +35,9 @@ class StandIn(ABC):
         """Within this no optimizer steps. `on_update` gets the parameters of the incident's optimizer where that would
         have stepped, or else after each backward pass."""
 
-    @abstractmethod
     def microbatches(self, batch: Any) -> Iterator[tuple[Any, float]]:
-        """The parts of a stored batch on the device, each with its share of the loss."""
+        """The parts of a batch, each with its share of the loss."""
+        yield batch, 1.0
 
     @abstractmethod
     def train(self, batch: Any, index: int, backward: Callable[..., None]) -> None:
@@ -64,6 +65,8 @@ def copy_of(module: Model) -> Model:
     for parameter in made.parameters():
         if not parameter.is_leaf:  # TorchScript clones them within the graph
             parameter.detach_().requires_grad_()
+    for part in made.modules():
+        forget_fused_graphs(part)
     return made
 
 

@@ -96,7 +96,6 @@ class TrainerStandIn(StandIn):
 
     def microbatches(self, batch: Any) -> Iterator[tuple[Any, float]]:
         model = self.model
-        batch = model.transfer_batch_to_device(batch, model.device, 0)
         if self._facts["microbatches"] == 1 and self._facts["layout"]["stages"] == 1:
             yield batch, 1.0
             return

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from gradlight.autograd.names import parameter_names
-from gradlight.autograd.pytree import map_tensors
 from gradlight.guard.replay.stand_in import OnUpdate, StandIn, States, copy_of, replay_device, restore
 from gradlight.guard.storage import Stored
 from gradlight.integrations.plain.loop import AUTOCAST, as_module
@@ -35,14 +34,11 @@ class PlainStandIn(StandIn):
         self._on_update = on_update
         yield
 
-    def microbatches(self, batch: Any) -> Iterator[tuple[Any, float]]:
-        yield map_tensors(lambda tensor: tensor.to(self.device), batch), 1.0
-
     def train(self, batch: Any, index: int, backward: Callable[..., None]) -> None:
         dtype = next((dtype for dtype, name in AUTOCAST.items() if name == self._facts["precision"]), None)
         with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
             loss = self._step(self._given, batch)
-        if not isinstance(loss, Tensor):
+        if not isinstance(loss, Tensor) and (loss is not None or self._facts["kind"] != "nonfinite_buffer"):
             raise TypeError(f"replay's step must return the loss as a tensor, but returned {type(loss).__name__}.")
         backward(loss)
         recent = self._facts["recent"]  # of the optimizers, only the one that was stepping has norms in its last row
