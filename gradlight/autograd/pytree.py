@@ -115,10 +115,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return map_where(is_tensor, function, value)
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def leaves_in(value: Any, is_leaf: Callable[[Any], bool] = is_tensor) -> list[Any]:
     leaves: list[Any] = []
-    fold(value, leaves.append, lambda *_: None)
-    return filter(is_tensor, leaves)
+    fold(value, leaves.append, lambda *_: None, is_leaf)
+    return leaves
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return filter(is_tensor, leaves_in(value))
 
 
 def class_name(kind: type) -> str:

@@ -124,9 +124,9 @@ class Packer:
             return {KIND: SPARSE, "parts": parts, "layout": str(tensor.layout), "size": list(tensor.shape)}
         if type(tensor) is not Tensor:
             inner = inner_tensors(tensor)
-            if inner is not None and [part.shape for part in inner[:1]] != [tensor.shape]:
+            if inner is not None and [part.dtype for part in inner if part.shape == tensor.shape] != [tensor.dtype]:
                 raise TypeError(f"it holds a {type(tensor).__name__}")
-            tensor = inner[0] if inner else tensor.as_subclass(Tensor)
+            tensor = next(part for part in inner if part.shape == tensor.shape) if inner else tensor.as_subclass(Tensor)
         self._count(tensor.numel() * tensor.element_size())
         return self._copy(tensor.detach())
 

@@ -58,7 +58,7 @@ def loader(batches):
 
 
 def finite(net):
-    return all(value.isfinite().all() for value in net.state_dict().values() if torch.is_tensor(value))
+    return all(value.to_dense().isfinite().all() for value in net.state_dict().values() if torch.is_tensor(value))
 
 
 def source(site):

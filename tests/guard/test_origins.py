@@ -80,6 +80,7 @@ class Locked(Root):
     def __init__(self):
         super().__init__()
         self.lock = threading.Lock()  # cannot be copied
+        self.register_buffer("neighbours", torch.eye(2).to_sparse_csr())  # nor can this, by deepcopy
 
 
 def jagged(x):
@@ -240,6 +241,29 @@ def test_an_exception_that_does_not_come_again_is_not_called_reproduced(train):
     quiet, other = run.replay(), run.replay()
     assert not quiet.reproduced and "it did not raise OSError: the disk is busy" in str(quiet)
     assert not other.reproduced and "another error, OSError: something else" in str(other)
+
+
+def test_an_exception_from_a_check_outside_the_step_still_leads_to_the_nan(tmp_path):
+    guard = gl.GradientGuard()
+    with pytest.raises(RuntimeError, match="returned nan"), pytest.warns(UserWarning, match="Error detected"):
+        trainer(tmp_path, guard, detect_anomaly=True).fit(Lit(mlp(), root_loss), loader(data(bad=[1], factor=0)))
+    report = gl.replay(guard.incidents[0].path, Lit(mlp(), root_loss))
+    assert "did not raise again" in str(report) and ".sqrt()" in source(report.origin) and report.samples == [2]
+
+
+def test_a_spike_in_a_step_that_calls_backward_itself(train):
+    def loss(net, batch):
+        return (net(batch[0]) * batch[1]).mean()
+
+    def step(net, batch, optimizer):
+        optimizer.zero_grad()
+        loss(net, batch).backward()
+        optimizer.step()
+
+    batches = [(x, torch.ones(6, 1, dtype=torch.int64)) for x, _ in data(8)]
+    batches[7][1][3] = 10_000
+    report = train(mlp(), batches, loss, manual=step).replay()
+    assert (report.origin.op, report.samples) == ("MulBackward0", [3])
 
 
 def test_a_step_that_fetches_its_own_batches_is_refused(tmp_path):

@@ -78,6 +78,15 @@ def test_a_batch_that_cannot_be_split_says_so(train):
     assert report.reproduced and report.samples is None and "cannot be split into samples, as its" in str(report)
 
 
+@pytest.mark.parametrize("entry", [lambda row: row, lambda row: {"x": row, "id": 1}, torch.Tensor.tolist])
+def test_a_batch_that_is_a_list_of_samples(train, entry):
+    def loss(net, batch):
+        return net(torch.stack([torch.as_tensor(e["x"] if isinstance(e, dict) else e) for e in batch])).sum()
+
+    report = train(mlp(), [list(map(entry, x)) for x, _ in data(bad=[1], rows=[5])], loss).replay()
+    assert (report.origin.phase, report.samples) == ("batch", [5])
+
+
 def test_what_counts_as_a_sample():
     x, y = torch.arange(4.0).unsqueeze(1), torch.arange(4)
 

@@ -81,6 +81,14 @@ def _nonfinite(facts: dict[str, Any], outcomes: list[Outcome]) -> Explanation:
 
 def _exception(facts: dict[str, Any], outcomes: list[Outcome]) -> Explanation:
     raised = outcomes[0].raised  # a rank records an exception alone
+    if raised is None and outcomes[0].culprits:
+        found = _nonfinite(facts, outcomes)
+        found.lines.insert(
+            0,
+            "The step did not raise again, but its loss or a gradient is not finite. A check that a replay does not "
+            "run, such as a callback or anomaly detection, would refuse that.",
+        )
+        return found
     if raised is None:
         return Explanation(None, [f"The step did not reproduce: this time it did not raise {facts['error']}", _UNSEEN])
     if not raised.again:
@@ -112,7 +120,7 @@ def _spike(facts: dict[str, Any], outcomes: list[Outcome]) -> Explanation:
             f"It was already in the batch, whose values are {worst.swelling:.3g} times those of the step before."
         )
         return Explanation(Site(where.rank, where.batch, where.microbatch, "batch"), lines, batches)
-    if not worst.gain:  # the step ran its backward pass past the stand-in
+    if not worst.gain:  # the step set the gradients itself
         return Explanation(where, lines, batches)
     lines += [f"It grew most here, by {worst.gain:.3g} times:", worst.gain_site.describe()]
     return Explanation(worst.gain_site, lines, batches)

@@ -14,6 +14,7 @@ from gradlight.autograd.names import parameter_names
 from gradlight.autograd.owners import running_modules
 from gradlight.autograd.units import scaled_by
 from gradlight.comm.scope import Scope, cross_rank
+from gradlight.engine.backward import intercepted_backward
 from gradlight.engine.layout import Layout
 from gradlight.events.text import describe
 from gradlight.guard.randomness import random_state, set_random_state
@@ -67,11 +68,16 @@ class Rerun:
         with contextlib.ExitStack() as stack:
             stack.enter_context(running_modules(self._model, self._entered))
             stack.enter_context(scaled_by(*[self._layout.replicas * self._scale] * self._facts["true_units"]))
+            stack.enter_context(intercepted_backward(self._around_backward))  # a step may call backward itself
             stack.enter_context(self._loop.without_updates(self._instead_of_update))
             for parameter in self._names:
                 if parameter.requires_grad and not is_lazy(parameter):
                     stack.enter_context(parameter.register_hook(self._on_result))
             yield
+
+    def _around_backward(self, root: Tensor) -> contextlib.AbstractContextManager[Any]:
+        self._on_result(root)
+        return self._on_backward(root)
 
     def _batch(self, place: int) -> Any:
         """A fresh copy of one of the accumulated batches."""
@@ -90,7 +96,7 @@ class Rerun:
             self._on_result(loss)
             factor = share * self._scale / (self._facts["accumulate"] or self._divisor(loss, saved.get("loss")))
             if (root := scope.join(loss) * factor).requires_grad:
-                with self._on_backward(root), torch.autocast(self._loop.device.type, enabled=False):
+                with torch.autocast(self._loop.device.type, enabled=False):
                     root.backward(*args, **kwargs)
 
         with cross_rank() if self._facts["communicates"] else contextlib.nullcontext(Scope(None)) as scope:

@@ -1,13 +1,16 @@
 """Which samples of a batch carry a bad step, found by running the step without some of them."""
 
+import contextlib
 import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradlight.autograd.module_hook import ModuleHook
+from gradlight.autograd.pytree import tensors_in
 from gradlight.events.text import describe, listed
 from gradlight.guard.buffers import Buffers
 from gradlight.guard.packing import tensors_held
@@ -47,10 +50,10 @@ class SampleSearch(Rerun):
     def run(self, in_the_batch: bool) -> Samples:
         """`in_the_batch` says that the batch itself holds the NaN or Inf."""
         try:
-            self._splitter = Splitter(self._batch(self._place))
             with self._running():
                 found, complete = self._search()
-        except CannotSplit as reason:
+        except Exception as error:
+            reason = error if isinstance(error, CannotSplit) else f"the step then raises {describe(error)}"
             return Samples(None, f"No sample can be named: {self._name} cannot be split into samples, as {reason}.")
         size = self._splitter.size
         if found is None and in_the_batch and (rows := self._nonfinite_rows()):
@@ -70,14 +73,10 @@ class SampleSearch(Rerun):
     def _search(self) -> tuple[list[int] | None, bool]:
         """The others' places are first filled with copies, which keeps the shapes and the dropout masks. But copies
         may be bad in themselves, as where the loss has the distances between samples. So a shorter batch is next."""
+        seen = self._whole_batch()
+        self._splitter = Splitter(self._batch(self._place), seen)
         size = self._splitter.size
         everything = list(range(size))
-        if self._kind == "spike":
-            self._is_bad(everything)
-            usual = self._facts["usual_norm"]
-            self._spike_above = min(math.sqrt(usual * total_norm(self._grads.values())), _HEALTHY * usual)
-        if not self._is_bad(everything):
-            raise CannotSplit("it does no harm without the step's other batches")
         if size == 1:
             return everything, True
 
@@ -85,23 +84,40 @@ class SampleSearch(Rerun):
             copies = itertools.cycle(sorted(kept))
             return self._is_bad([row if row in kept else next(copies) for row in everything])
 
-        try:
-            found, complete = carriers(size, filled)
-        except Exception as error:
-            raise CannotSplit(f"the step raises on a part of it ({describe(error)})") from error
+        found, complete = carriers(size, filled)
         try:
             return (found, complete) if found else carriers(size, lambda kept: self._is_bad(sorted(kept)))
         except Exception:  # many steps need the batch's size
             return None, True
 
-    def _is_bad(self, rows: list[int]) -> bool:
+    def _whole_batch(self) -> set[int]:
+        """Learns what it is to be bad. Returns the lengths along dimension 0 of the modules' inputs."""
+        seen: set[int] = set()
+
+        def note(*call: Any) -> None:
+            seen.update(tensor.size(0) for tensor in tensors_in(call) if tensor.ndim)
+            seen.update(len(part) for part in call[0] if type(part) in (list, tuple))
+
+        with contextlib.ExitStack() as hooks:
+            for module in self._model.modules():
+                hooks.enter_context(ModuleHook(module, note, before=True))
+            bad = self._is_bad(None)
+        if self._kind == "spike":
+            usual, norm = self._facts["usual_norm"], total_norm(self._grads.values())
+            self._spike_above = min(math.sqrt(usual * norm), _HEALTHY * usual)
+            bad = norm > self._spike_above
+        elif self._kind == "exception" and not bad:  # what raised was a check outside the step
+            self._kind, bad = "nonfinite_loss", self._nonfinite
+        if not bad:
+            raise CannotSplit("it does not go wrong when it is run by itself")
+        return seen
+
+    def _is_bad(self, rows: list[int] | None) -> bool:
         self._buffers.restore()
         self._model.zero_grad()
         self._nonfinite, self._grads, batch = False, {}, self._batch(self._place)
         try:
-            self._play(
-                self._place, batch if rows == list(range(self._splitter.size)) else self._splitter.take(batch, rows)
-            )
+            self._play(self._place, batch if rows is None else self._splitter.take(batch, rows))
         except Exception as error:
             if self._is_the_recorded(error):
                 return True
@@ -116,14 +132,15 @@ class SampleSearch(Rerun):
         self._nonfinite = self._nonfinite or (tensor is not None and trouble(tensor) is not None)
 
     def _nonfinite_rows(self) -> list[int]:
-        """What all samples share is in a batch of two as often as in a batch of one, and so does not count."""
+        """What all samples share does not count."""
         batch = self._batch(self._place)
 
         def count(rows: list[int]) -> int:
             tensors = tensors_held(self._splitter.take(batch, rows))
             return sum(int((~(tensor < math.inf)).sum()) for tensor in tensors if tensor.is_floating_point())
 
-        return [row for row in range(self._splitter.size) if count([row, row]) > count([row])]
+        shared = count([])
+        return [row for row in range(self._splitter.size) if count([row]) > shared]
 
 
 def carriers(size: int, is_bad: IsBad) -> tuple[list[int] | None, bool]:

@@ -1,7 +1,7 @@
 """Finding the samples in a batch, and making another batch from some of them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from gradlight.autograd.pytree import fold, map_where, rebuilt
+from gradlight.autograd.pytree import Items, fold, is_tensor, leaves_in, map_where
 from gradlight.guard.packing import PLAIN
 from gradlight.guard.unpacking import SharedOffsets
 
@@ -20,53 +20,81 @@ class CannotSplit(Exception):
     """Its message continues "the batch cannot be split into samples, as"."""
 
 
-def _is_column(value: Any) -> bool:
-    """Whether it may have one entry for each sample."""
+def _is_list(value: Any) -> bool:
+    return type(value) in (list, tuple)
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether it is a tensor, an array or a list of plain values, with one entry or more."""
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0
-    return type(value) in (list, tuple) and bool(value) and all(type(each) in PLAIN for each in value)
+    return _is_list(value) and bool(value) and all(type(each) in PLAIN for each in value)
 
 
 def _length(column: Any) -> int:
     return int(column.size(0)) if isinstance(column, Tensor) else len(column)
 
 
+def _form(value: Any) -> Any:
+    """What two samples have in common, though their sizes may differ."""
+
+    def of_leaf(leaf: Any) -> Any:
+        return (leaf.dtype, leaf.ndim) if isinstance(leaf, Tensor | np.ndarray) else type(leaf)
+
+    return fold(value, of_leaf, lambda container, _, forms: forms, lambda part: _is_flat(part) or is_tensor(part))
+
+
+def _lists_of_alike(batch: Any) -> list[Any]:
+    """Outermost first."""
+
+    def of_container(container: Any, items: Items, inner: Items) -> list[Any]:
+        alike = _is_list(container) and len(items) > 1 and all(_form(each) == _form(container[0]) for each in container)
+        return [container] * alike + [found for _, own in inner for found in own]
+
+    found: list[Any] = fold(batch, lambda _: [], of_container, _is_flat)
+    return found
+
+
 class Splitter:
-    """Samples lie along dimension 0 of the tensors, arrays and lists that agree on their number.
+    """Samples lie along dimension 0 of most of the batch's tensors, or else they are the entries of its lists.
+
+    A list of four images may as well be four fields of three samples, so the model is asked.
+
+    Args:
+        seen: the lengths along dimension 0 of what the model's modules were given.
 
     Attributes:
         size: the number of samples.
     """
 
-    def __init__(self, batch: Any) -> None:
-        leaves: list[Any] = []
-        fold(batch, leaves.append, lambda *_: None, lambda part: _is_column(part) or isinstance(part, PackedSequence))
+    def __init__(self, batch: Any, seen: Collection[int] = ()) -> None:
+        leaves = leaves_in(batch, lambda part: _is_flat(part) or isinstance(part, PackedSequence))
         for leaf in leaves:
-            if not (_is_column(leaf) or type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray | Enum | PurePath)):
+            if not (_is_flat(leaf) or type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray | Enum | PurePath)):
                 raise CannotSplit(f"it holds a {type(leaf).__name__}")
-        lengths = Counter(_length(leaf) for leaf in leaves if _is_column(leaf))
+        lengths = Counter(_length(leaf) for leaf in leaves if _is_flat(leaf))
         if len(lengths) > 1:
             del lengths[1]  # broadcast to all samples
-        fields = list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, Sequence) else []
-        own = {_length(part) if _is_column(part) or type(part) in (list, tuple) else 0 for part in fields}
-        # A detector's batch is a list of images and a list of targets, whose tensors have lengths of their own.
-        self._by_field = len(lengths) > 1 and len(fields) > 1 and len(own) == 1 and 0 not in own
-        if not lengths:
-            raise CannotSplit("it holds no tensor with a dimension")
-        ((self.size, count),) = [(own.pop(), lengths.total())] if self._by_field else lengths.most_common(1)
-        if 2 * count <= lengths.total():
-            raise CannotSplit("its tensors differ in their length along dimension 0")
+        readings = [(size, False) for size, count in lengths.items() if 2 * count > lengths.total()]
+        for found in _lists_of_alike(batch):
+            self.size, self._lists = len(found), True
+            covers = all(self._per_sample(leaf) for leaf in leaves_in(batch, self._per_sample) if _is_flat(leaf))
+            is_fields = found is batch and (self.size == 2 or self.size not in seen)
+            if covers and not is_fields:
+                readings.append((self.size, True))
+        if len(lengths) > 1:  # then most tensors may agree by chance, as images do on their channels
+            readings.sort(key=lambda reading: not reading[1])
+        if not readings:
+            raise CannotSplit("its tensors differ in their length along dimension 0" if lengths else "it has no tensor")
+        self.size, self._lists = next((each for each in readings if each[0] in seen), readings[0])
 
     def take(self, batch: Any, rows: list[int]) -> Any:
         """The batch with those samples, in that order. They may repeat."""
         offsets = SharedOffsets()
-        if not self._by_field:
-            return map_where(self._per_sample, lambda column: _take(column, rows, offsets), batch)
-        fields = list(batch.items() if isinstance(batch, Mapping) else enumerate(batch))
-        return rebuilt(batch, fields, [(key, _take(column, rows, offsets)) for key, column in fields])
+        return map_where(self._per_sample, lambda column: _take(column, rows, offsets), batch)
 
     def _per_sample(self, value: Any) -> bool:
-        return _is_column(value) and _length(value) == self.size
+        return (_is_flat(value) or (self._lists and _is_list(value))) and _length(value) == self.size
 
 
 def _take(column: Any, rows: list[int], offsets: SharedOffsets) -> Any:
@@ -80,6 +108,8 @@ def _take(column: Any, rows: list[int], offsets: SharedOffsets) -> Any:
 def _take_rows(tensor: Any, rows: list[int], offsets: SharedOffsets) -> Any:
     if tensor.is_nested:
         parts = tensor.unbind()
+        if not rows:
+            return parts[0][:0]
         nested: Any = torch.nested.nested_tensor([parts[row] for row in rows], layout=tensor.layout)
         return offsets.jagged(nested.values(), nested.offsets()) if tensor.layout is torch.jagged else nested
     index = torch.tensor(rows, dtype=torch.int64, device=tensor.device)

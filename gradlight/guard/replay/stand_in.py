@@ -55,9 +55,9 @@ def replay_device(stored: Stored) -> torch.device:
 def copy_of(module: Model) -> Model:
     """An attribute that cannot be copied, such as an open file or a lock, is shared with the original."""
     module = unwrapped(module)  # type: ignore[assignment]
-    # An attribute that is part of a graph, such as a kept activation, cannot be deep-copied as it is.
-    kept = (tensor for part in module.modules() for tensor in tensors_in(vars(part)) if tensor.grad_fn)
-    ready = {id(tensor): tensor.detach().clone() for tensor in kept}
+    # deepcopy refuses a tensor that is part of a graph, such as a kept activation, and most sparse ones.
+    held = (t for part in module.modules() for t in tensors_in(vars(part)) if not isinstance(t, nn.Parameter))
+    ready = {id(t): t.detach().clone() for t in held if t.grad_fn or t.layout is not torch.strided}
     try:
         made = copy.deepcopy(module, dict(ready))
     except Exception:

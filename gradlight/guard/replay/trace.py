@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradlight.autograd.names import named_modules, unwrapped
+from gradlight.autograd.pytree import leaves_in
 from gradlight.comm.messages import Incoming, watching
 from gradlight.events.text import describe
 from gradlight.guard.evidence import sizes
@@ -65,7 +67,7 @@ class Trace(Rerun):
                     self._play(place, self._batch(place))
                 if kind == "nonfinite_gradient" and not outcome.culprits:
                     self._locator.move(phase=AFTER_BACKWARD)
-                    with self._taint:
+                    with self._taint, contextlib.suppress(Exception):  # a hook may need the real Trainer
                         self._loop.run_late_hooks()
         except Exception as error:
             if kind != "exception" or needs_process_group(error):
@@ -88,7 +90,10 @@ class Trace(Rerun):
 
     def _on_microbatch(self, place: int, index: int, batch: Any) -> Taint:
         self._locator.current, tensors = Site(self._ranks[0], place, index), tensors_held(batch)
-        self._taint.mark(tensors, Site(self._ranks[0], place, index, "batch"))
+        floats = torch.tensor(
+            [leaf for leaf in leaves_in(batch) if isinstance(leaf, float)]
+        )  # the step may convert them
+        self._taint.mark([*tensors, floats], Site(self._ranks[0], place, index, "batch"))
         pairs = zip(sizes(tensors), self._files[0]["usual_sizes"], strict=False)
         self._swelling = max((now / usual for now, usual in pairs if usual > 0), default=0.0)
         self._growth.largest = (0.0, Site())

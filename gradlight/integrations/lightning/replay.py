@@ -127,4 +127,4 @@ class TrainerStandIn(StandIn):
         model.on_before_optimizer_step(optimizer)
         value, algorithm = self._facts.get("clip", (None, None))
         model.configure_gradient_clipping(optimizer, gradient_clip_val=value, gradient_clip_algorithm=algorithm)
-        optimizer.step(closure=lambda: 0.0)  # for its own hooks
+        self._on_update(parameters_of(optimizer))
