@@ -85,8 +85,10 @@ class SampleSearch(Rerun):
             return self._is_bad([row if row in kept else next(copies) for row in everything])
 
         found, complete = carriers(size, filled)
+        if found or self._kind in ("spike", "exception"):  # these may depend on the batch's size alone
+            return found, complete
         try:
-            return (found, complete) if found else carriers(size, lambda kept: self._is_bad(sorted(kept)))
+            return carriers(size, lambda kept: self._is_bad(sorted(kept)))
         except Exception:  # many steps need the batch's size
             return None, True
 
