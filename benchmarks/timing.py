@@ -68,8 +68,8 @@ def _rank(rank, function, store, device):
     dist.destroy_process_group()
 
 
-def on_two_ranks(function):
-    """On NCCL where there are two GPUs."""
+def on_two_ranks(function, device=None):
+    """By default on NCCL where there are two GPUs."""
     with tempfile.TemporaryDirectory() as folder:
-        device = "cuda" if torch.cuda.device_count() > 1 else "cpu"
+        device = device or ("cuda" if torch.cuda.device_count() > 1 else "cpu")
         torch.multiprocessing.spawn(_rank, (function, f"{folder}/store", device), nprocs=2)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from gradlight.comm.ops import ring_shift as ring_shift
     from gradlight.comm.ops import send as send
     from gradlight.comm.scope import cross_rank as cross_rank
+    from gradlight.diagnosis import findings as findings
     from gradlight.events.reader import read as read
     from gradlight.integrations.lightning.guard import GradientGuard as GradientGuard
     from gradlight.integrations.lightning.monitor import GradientMonitor as GradientMonitor
@@ -52,6 +53,7 @@ _HOMES = {
     "check_gradients": "autograd.check",
     "cross_rank": "comm.scope",
     "exchange": "comm.ops",
+    "findings": "diagnosis",
     "gradient_scale": "autograd.units",
     "include_dir": "autograd.cpp",
     "read": "events.reader",

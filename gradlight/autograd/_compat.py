@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -133,6 +133,36 @@ def running_node() -> Node | None:
 
 
 OperationMode = TorchDispatchMode  # sees every operation, in backward too, below autograd
+
+
+class PassiveMode(TorchDispatchMode):
+    """A mode that only looks. torch.compile goes on compiling under it, and it may end in another function than it
+    began in."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def start(self) -> None:
+        """Does nothing inside another mode, whose end would remove this one in its own place."""
+        if not torch._C._len_torch_dispatch_stack():
+            _python_dispatch._push_mode(self)
+
+    def stop(self) -> None:
+        above: list[Any] = []
+        while self in _python_dispatch._get_current_dispatch_mode_stack():
+            above.append(_python_dispatch._pop_mode())
+        for mode in reversed(above[:-1]):
+            _python_dispatch._push_mode(mode)
+
+
+MODULE_CALL = nn.Module._call_impl.__code__  # a frame that runs this has the module as its `self`
+
+
+def is_compiled_code(file: str) -> bool:
+    return file.startswith("<eval_with_key") or "_aot_autograd" in file or "_inductor" in file
 
 
 def eager_only(function: Function) -> Function:

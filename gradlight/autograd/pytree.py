@@ -118,6 +118,16 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     return filter(is_tensor, leaves)
 
 
+def named_tensors(value: Any) -> list[tuple[str, Tensor]]:
+    """Each tensor with the keys and positions that lead to it, as in `0.image`. A bare tensor's name is empty."""
+
+    def joined(container: Any, _: Items, items: Items) -> list[tuple[str, Tensor]]:
+        return [(f"{key}.{name}" if name else str(key), tensor) for key, found in items for name, tensor in found]
+
+    found: list[tuple[str, Tensor]] = fold(value, lambda leaf: [("", leaf)] if is_tensor(leaf) else [], joined)
+    return found
+
+
 def class_name(value: object) -> str:
     return f"{type(value).__module__}:{type(value).__qualname__}"
 

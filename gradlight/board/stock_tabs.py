@@ -9,7 +9,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.hparams import api_pb2, plugin_data_pb2
 
-from gradlight.diagnosis import find
+from gradlight.diagnosis import diagnose
 from gradlight.events import encoding, tags
 from gradlight.events.gradients import Gradients
 from gradlight.events.reader import Run
@@ -53,8 +53,13 @@ def findings_event(folder: str) -> bytes:
     files = (entry for entry in system.ls(path, detail=True) if "tfevents" in entry["name"])
     step, lines = 0, ["This run is large. See its findings with `gradlight report`, or in the Gradlight tab."]
     if sum(entry["size"] for entry in files) <= _MOST_BYTES_TO_REREAD:
-        gradients = Gradients(Run(folder))
+        diagnosis = diagnose(gradients := Gradients(Run(folder)))
         step = int(gradients.steps[-1]) if len(gradients.steps) else 0
         # Markdown leaves the inside of an HTML block alone, so names stay text.
-        lines = [f"<p><strong>{f.kind}</strong>: {html.escape(printable(f.message))}</p>" for f in find(gradients)]
-    return encoding.event(step, encoding.text("gradlight/findings", "\n\n".join(lines) or "No findings.", "text"))
+        lines = [f"<p><strong>{f.kind}</strong>: {html.escape(printable(f.message))}</p>" for f in diagnosis.findings]
+        lines = lines or [f"No findings. Checked: {', '.join(diagnosis.checked)}."]
+        lines += [
+            f"<p>Not checked: {html.escape(f'{what}, because {why}')}.</p>"
+            for what, why in diagnosis.not_checked.items()
+        ]
+    return encoding.event(step, encoding.text("gradlight/findings", "\n\n".join(lines), "text"))

@@ -2,9 +2,11 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 import os
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from gradlight.cli.errors import UsageError
-from gradlight.diagnosis import find
-from gradlight.diagnosis.base import Finding
-from gradlight.events.gradients import Gradients, thinned
+from gradlight.diagnosis import KINDS, Diagnosis, diagnose
+from gradlight.events.gradients import VIEWS, Gradients, thinned
 from gradlight.events.reader import MISSING, Run
 from gradlight.events.text import printable
 
@@ -37,14 +38,23 @@ def _trend(values: Any, bars: str) -> str:
     return "".join(map(character, peaks))
 
 
-def _rows(gradients: Gradients) -> list[tuple[str, Any]]:
-    """Each block's and tap's norms. A step with a non-finite element is NaN."""
+def _rows(gradients: Gradients) -> list[tuple[str, str, Any]]:
+    """(kind of row, name, norms) of each block, tap and signal's tensor. A step with a non-finite element is NaN."""
     rows = []
-    for view in ("blocks", "taps"):
-        names, _, norms = gradients.grid(view, "norm")
-        norms[gradients.grid(view, "nonfinite").values > 0] = np.nan
-        rows += [(name if view == "blocks" else f"tap {name}", own) for name, own in zip(names, norms.T, strict=True)]
+    for view in ("blocks", "taps", *gradients.families):
+        if view in gradients.views and "norm" in gradients.statistics(view):
+            names, _, norms = gradients.grid(view, "norm")
+            norms[gradients.grid(view, "nonfinite").values > 0] = np.nan
+            own = zip(names, norms.T, strict=True)
+            kind = {"blocks": "", "taps": "tap "}.get(view, f"{view} ")
+            rows += [(kind, name, values) for name, values in own if view in VIEWS or (values != MISSING).any()]
     return rows
+
+
+def _shared_prefix(names: list[str]) -> str:
+    """Whole parts of the names, and never all of one."""
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return "".join(f"{parts[0]}." for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns))
 
 
 def _numbers(norms: Any) -> dict[str, float | None]:
@@ -55,53 +65,83 @@ def _numbers(norms: Any) -> dict[str, float | None]:
     return {"last": last, "median": float(np.median(finite)), "max": float(finite.max())}
 
 
-def show(gradients: Gradients, findings: list[Finding], most_rows: int | None = None) -> None:
-    console, steps, rows = Console(highlight=False), gradients.steps, _rows(gradients)
-    if len(steps):
-        table = Table(
-            box=None, pad_edge=False, title=f"Gradient norms in steps {steps[0]} to {steps[-1]}", title_justify="left"
+def _table(gradients: Gradients, console: Console, most_rows: int | None) -> None:
+    steps, rows = gradients.steps, _rows(gradients)
+    prefix = _shared_prefix([name for kind, name, _ in rows if not kind])
+    title = f"Gradient norms in steps {steps[0]} to {steps[-1]}" + (f", under {prefix[:-1]}" if prefix else "")
+    console.print(Text(printable(title), "italic"), soft_wrap=True)
+    table = Table(box=None, pad_edge=False)
+    table.add_column("layer", no_wrap=True)
+    for column in ("last", "median", "max", "trend"):
+        table.add_column(column, justify="left" if column == "trend" else "right", no_wrap=True)
+    shown, room = thinned(np.arange(len(rows)), most_rows or len(rows)), max(console.width - TREND_WIDTH - 32, 16)
+    for kind, name, norms in (rows[place] for place in shown):
+        numbers = ["-" if value is None else f"{value:.2e}" for value in _numbers(norms).values()]
+        label = printable(kind + name.removeprefix(prefix))
+        if len(label) > room:  # both ends tell layers apart
+            label = f"{label[: room // 3]}...{label[room // 3 + 3 - room :]}"
+        table.add_row(
+            Text(label), *numbers, Text(_trend(norms, "_.-=*#" if console.options.ascii_only else "▁▂▃▄▅▆▇█"), "cyan")
         )
-        table.add_column("layer", overflow="fold")
-        for column in ("last", "median", "max", "trend"):
-            table.add_column(column, justify="left" if column == "trend" else "right", no_wrap=True)
-        shown = thinned(np.arange(len(rows)), most_rows or len(rows))
-        for name, norms in (rows[place] for place in shown):
-            numbers = ["-" if value is None else f"{value:.2e}" for value in _numbers(norms).values()]
-            table.add_row(
-                Text(printable(name)),
-                *numbers,
-                Text(_trend(norms, "_.-=*#" if console.options.ascii_only else "▁▂▃▄▅▆▇█"), "cyan"),
-            )
-        console.print(table)
-        if len(shown) < len(rows):
-            console.print(f"({len(shown)} of {len(rows)} rows; `gradlight report` shows all)")
+    console.print(table)
+    if len(shown) < len(rows):
+        console.print(f"({len(shown)} of {len(rows)} rows; `gradlight report` shows all)")
     console.print()
-    for finding in findings:
+
+
+def show(gradients: Gradients, diagnosis: Diagnosis, most_rows: int | None = None) -> None:
+    console = Console(highlight=False)
+    if len(gradients.steps):
+        _table(gradients, console, most_rows)
+    for finding in diagnosis.findings:
         console.print(Text.assemble((finding.kind, "bold red"), ": ", printable(finding.message)), soft_wrap=True)
-    if not findings:
-        console.print("No findings.", style="green")
+    for incident in gradients.incidents:
+        if incident["earlier"] or incident["kind"] == "exception":
+            label = "From an earlier attempt" if incident["earlier"] else "Incident"
+            console.print(Text(printable(f"{label}: {incident['message']}")), soft_wrap=True)
+    if not diagnosis.findings:
+        if gradients.counts:
+            console.print(f"No findings. Checked: {', '.join(diagnosis.checked)}.", style="green")
+        else:
+            console.print("No gradient was sampled, so nothing can be said of this run.", style="yellow")
+    reasons = defaultdict(list)
+    for what, reason in diagnosis.not_checked.items():
+        reasons[reason].append(what)
+    for reason, kinds in reasons.items():
+        console.print(Text(printable(f"Not checked: {', '.join(kinds)}, because {reason}."), "dim"), soft_wrap=True)
 
 
 def show_if_any(folder: os.PathLike[str]) -> None:
     if gradients := Gradients(Run(folder)):
         print()
-        show(gradients, find(gradients), SHORT_TABLE)
+        show(gradients, diagnose(gradients), SHORT_TABLE)
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("gradlight report", description="Prints what is wrong with a run's gradients.")
     parser.add_argument("run", help="a run's folder, or a folder with one run below it")
-    parser.add_argument("--json", action="store_true", help="print an object with `findings` and `layers`")
+    parser.add_argument("--json", action="store_true", help="print `findings`, `checked`, `not_checked` and `layers`")
+    parser.add_argument("--fail", action="store_true", help="exit with status 1 if there is a finding")
+    parser.add_argument("--ignore", action="append", default=[], choices=KINDS, metavar="KIND", help="leave a kind out")
     options = parser.parse_args(arguments)
     gradients = Gradients(Run.find(options.run))
     if not gradients:
         raise UsageError(
             f"{options.run} has event files, but no gradlight data. Add gl.GradientMonitor() to the Trainer."
         )
+    diagnosis = diagnose(gradients, ignore=options.ignore)
     if options.json:
-        findings = [dataclasses.asdict(finding) for finding in find(gradients)]
-        layers = [{"name": name, "norm": _numbers(norms)} for name, norms in _rows(gradients)]
-        print(json.dumps({"run": gradients.run.folder, "findings": findings, "layers": layers}, indent=2))
+        content = {
+            "run": gradients.run.folder,
+            "findings": [dataclasses.asdict(finding) for finding in diagnosis.findings],
+            "checked": diagnosis.checked,
+            "not_checked": diagnosis.not_checked,
+            "layers": [{"name": kind + name, "norm": _numbers(norms)} for kind, name, norms in _rows(gradients)],
+            "incidents": [
+                {key: each[key] for key in ("step", "kind", "path", "earlier")} for each in gradients.incidents
+            ],
+        }
+        print(json.dumps(content, indent=2))
     else:
-        show(gradients, find(gradients))
-    return 0
+        show(gradients, diagnosis)
+    return int(options.fail and bool(diagnosis.findings))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradlight.diagnosis.base import Finding, Sampled, during, span
+from gradlight.diagnosis.base import Finding, Sampled, during, finding, span
 
 DECADES = 3.0
 AGAINST = 0.25  # how much of the change may be undone along the way
@@ -22,7 +22,7 @@ def _series(sampled: Sampled) -> list[tuple[dict[str, float], bool]]:
 
     Unlike layers differ a hundredfold in a healthy model, so like is compared with like: names that differ only
     in their numbers. All weights are a series too, for models with no such names, but there a cliff may be by
-    design. So it may among biases, as one before a normalisation gets only rounding noise.
+    design. A cliff among biases does not count either, as a bias before a normalisation gets only rounding noise.
     """
     groups: dict[tuple[str, str, bool], dict[str, float]] = defaultdict(dict)
     for view in ("params", "taps"):
@@ -46,18 +46,29 @@ def _change(series: dict[str, float], cliff: bool) -> float:
     return net if steady and (cliff or np.abs(moves).max() <= 0.6 * abs(net)) else 0.0
 
 
-def trend(sampled: Sampled) -> list[Finding]:
+def _trend(sampled: Sampled, kind: str) -> list[Finding]:
+    sampled.need_gradients()
+    if not sampled.final and len(sampled.steps) < 3:  # the first steps say little of a model that starts at zero
+        return []
     changes = [(_change(series, cliff), series) for series, cliff in _series(sampled)]
     change, series = max(changes, key=lambda each: abs(each[0]), default=(0.0, {}))
-    if abs(change) < DECADES:
+    if abs(change) < DECADES or kind != ("vanishing" if change < 0 else "exploding"):
         return []
-    kind, (first, *_, last) = "vanishing" if change < 0 else "exploding", series
+    first, *_, last = series
     moves = _moves(series) / change
     # The first layer with a large share of it. A tap shows the gradient before its own layer has changed it.
     start = list(series)[-1 - int(np.argmax(moves >= moves.max() / 2)) - (last in sampled.gradients.params)]
-    message = (
+    what = (
         f"Going back from the loss, the gradient {'shrinks' if change < 0 else 'grows'} {10 ** abs(change):.2g} "
         f"times over {len(series)} layers: its median norm in {during(sampled.steps)} is {series[last]:.2g} at {last} "
-        f"and {series[first]:.2g} at {first}. It starts at {start}. {_ADVICE[kind]}"
+        f"and {series[first]:.2g} at {first}. It starts at {start}."
     )
-    return [Finding(kind, sampled.siblings(start), span(sampled.steps), message)]
+    return [finding(kind, sampled.siblings(start), span(sampled.steps), what, _ADVICE[kind], median_norms=series)]
+
+
+def vanishing(sampled: Sampled) -> list[Finding]:
+    return _trend(sampled, "vanishing")
+
+
+def exploding(sampled: Sampled) -> list[Finding]:
+    return _trend(sampled, "exploding")

@@ -25,7 +25,9 @@ class SpikeDetector:
         level = math.log(norm)
         if len(self.history) >= LEAST:
             middle = statistics.median(self.history)
-            if level - middle > math.log(self._factor) and level - middle > SIGMAS * self._spread(middle):
+            # A norm that climbs step by step, as when SGD leaves a plateau, is no spike however far it gets.
+            sudden = level - self.history[-1] > math.log(self._factor) / 2
+            if sudden and level - middle > math.log(self._factor) and level - middle > SIGMAS * self._spread(middle):
                 self.streak.append(level)
                 if len(self.streak) == LEAST:
                     self.history, self.streak = deque(self.streak, WINDOW), []

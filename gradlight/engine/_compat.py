@@ -62,3 +62,20 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own table of buffers, which includes those that are None."""
     return module._buffers
+
+
+def second_moment_parts(
+    grads: list[Tensor], moments: list[Tensor], corrections: list[float], floors: list[float]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """With v = moment / correction: grad / sqrt(max(v, floor)), and max(v - floor, 0), in a few kernel launches."""
+    bounded = torch._foreach_div(moments, corrections)
+    torch._foreach_clamp_min_(bounded, floors)
+    excess = torch._foreach_sub(bounded, floors)
+    torch._foreach_sqrt_(bounded)
+    return list(torch._foreach_div(grads, bounded)), list(excess)
+
+
+def ignored_by_ddp(parameter: Tensor, name: str, model: nn.Module) -> bool:
+    """Whether the user has told DDP that each rank has its own."""
+    listed = getattr(model, "parameters_to_ignore", None) or getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    return getattr(parameter, "_ddp_ignored", False) or name in listed

@@ -47,11 +47,13 @@ class Client:
         name: for the warning if it fails.
         reads_gradients: whether it needs the readings of the current update.
         histograms: whether they must have histograms.
+        hears_losses: whether it needs the moments of backward in an update whose gradients it does not read.
     """
 
     name: str
     reads_gradients = False
     histograms = False
+    hears_losses = False
 
     def begin_update(self, update: Update) -> None:
         pass

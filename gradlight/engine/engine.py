@@ -173,7 +173,7 @@ class Engine:
         """Users clip straight after backward, with no hook in between, so its end is the last moment to read."""
         if self.update:
             self.update.started = True
-        if self.update is None or not self._reads_gradients:
+        if self.update is None or not any(client.reads_gradients or client.hears_losses for client in self.clients):
             self._early.clear()
             yield
             return
@@ -185,7 +185,9 @@ class Engine:
             self.in_backward = False
         # FSDP keeps a gradient to itself while it accumulates, so there no change need show.
         reached = [o for o, now in self._versions().items() if self.loop.layout.sharded or now != before.get(o)]
-        for optimizer in reached if self.loop.averages_in_backward else ():
+        if not self._reads_gradients:
+            self._early.clear()
+        for optimizer in reached if self.loop.averages_in_backward and self._reads_gradients else ():
             step = self._steps.get(optimizer)
             if not (step and step.past_clipping) and (reading := self._read(optimizer)):
                 self._early[optimizer] = reading

@@ -12,6 +12,7 @@ class EventFile:
     """It is opened by the first write, on rank 0. The other ranks' writes are dropped.
 
     Attributes:
+        listeners: each gets the events that findings may rest on, on the thread that writes them.
         epilogues: each gets the folder once all else is in it, and returns one last event.
     """
 
@@ -19,10 +20,13 @@ class EventFile:
         self._loop = loop
         self._writers: list[EventWriter] | None = None if loop.layout.rank == 0 else []
         self._opening = threading.Lock()
-        self._attempt_noted = False
+        self._attempt_noted, self._first_step = False, 0
+        self.listeners: list[Callable[[bytes], None]] = []
         self.epilogues: list[Callable[[str], bytes]] = []
 
-    def write(self, event: bytes) -> None:
+    def write(self, event: bytes, evidence: bool = True) -> None:
+        for listener in self.listeners if evidence else ():
+            listener(event)
         with self._opening:
             if self._writers is None:
                 self._writers = []  # stays so if the folders cannot be told
@@ -33,11 +37,11 @@ class EventFile:
     def note_attempt(self, step: int) -> None:
         """Training begins at this step, so what earlier files say of it and of later ones no longer holds."""
         if not self._attempt_noted:
-            self._attempt_noted = True
+            self._attempt_noted, self._first_step = True, step
             self.write(encoding.event(step, encoding.note(tags.ATTEMPT, {})))
 
     def note_unchecked(self, part: str, reason: str) -> None:
-        self.write(encoding.event(0, encoding.note(tags.UNCHECKED, {"part": part, "reason": reason})))
+        self.write(encoding.event(self._first_step, encoding.note(tags.UNCHECKED, {"part": part, "reason": reason})))
 
     def close(self) -> None:
         writers, self._writers = self._writers or [], []

@@ -60,6 +60,11 @@ class Loop(ABC):
         return None
 
     @property
+    def last_step(self) -> int | None:
+        """Where on the x-axis the run will end, if that is known."""
+        return None
+
+    @property
     def training(self) -> bool:
         """False while the loop validates."""
         return torch.is_grad_enabled()

@@ -21,7 +21,7 @@ class Grid(NamedTuple):
     values: NDArray[np.float32]  # (steps, names), with MISSING where a layer had no gradient
 
 
-def _merged_order(lists: list[list[str]]) -> list[str]:
+def merged_order(lists: list[list[str]]) -> list[str]:
     """Each list is in the model's order, but a later one may add names, such as layers that were unfrozen."""
     order: list[str] = []
     for names in lists:
@@ -45,19 +45,25 @@ class Gradients:
         # A run that was resumed on another layout is drawn with its latest stages.
         self.stages: dict[str, int] = manifests[-1]["stages"] if manifests else {}
         self.loss_scaling = any(manifest["loss_scaling"] for manifest in manifests)
+        self.ignored: list[str] = manifests[-1].get("ignore", []) if manifests else []
         self.counts = {name: count for manifest in manifests for name, count in manifest["counts"].items()}
-        self.params, self.taps = (_merged_order([m[kind] for m in manifests]) for kind in ("params", "taps"))
+        self.params, self.taps = (merged_order([m[kind] for m in manifests]) for kind in ("params", "taps"))
         self._groups = {name for manifest in manifests for name in manifest["groups"]}
         self.blocks: dict[str, list[str]] = {}
         for name in self.params:
             self.blocks.setdefault(self.block_of(name), []).append(name)
         self.replicas = sorted((tag.partition("/")[2] for tag in self._tags if tag.startswith("rank_norm/")), key=int)
-        self.incidents: list[dict[str, Any]] = list(
-            {(c["step"], c["kind"]): c for _, c in run.notes(tags.INCIDENT)}.values()
-        )
+        self.families = {  # those of signals, each with its names
+            family: merged_order([m.get("families", {}).get(family, []) for m in manifests])
+            for family in dict.fromkeys(family for m in manifests for family in m.get("families", ()))
+        }
+        # `earlier` marks an incident whose step was trained again after a resume.
+        noted = run.standing_notes(tags.INCIDENT)
+        latest = {(each["step"], each["kind"]): each | {"earlier": not stands} for each, stands in noted}
+        self.incidents: list[dict[str, Any]] = list(latest.values())
 
     def __bool__(self) -> bool:
-        return bool(self.params or self.taps or self.incidents or tags.GRAD_NORM in self._tags)
+        return bool(self.params or self.taps or self.incidents or tags.GRAD_NORM in self._tags or self.run.checkups())
 
     def module_of(self, name: str) -> str:
         return name if name in self._groups else name.rpartition(".")[0] or name
@@ -76,12 +82,22 @@ class Gradients:
         taps = [f"tap_norm/{name}" for name in self.taps[:8]]
         return self.run.matrix([tags.GRAD_NORM, *taps])[0]
 
+    @property
+    def views(self) -> list[str]:
+        """The kinds of rows that this run has."""
+        return [view for view in (*VIEWS, *self.families) if self.names(view)]
+
     def names(self, view: str) -> list[str]:
-        return list(getattr(self, view))
+        return list(getattr(self, view) if view in VIEWS else self.families[view])
 
     def statistics(self, view: str) -> list[str]:
         if view == "replicas":
             return ["norm"]
+        if view not in VIEWS:
+            own = {
+                each.partition("/")[0].removeprefix(f"{view}_") for each in self._tags if each.startswith(f"{view}_")
+            }
+            return [statistic for statistic in (*tags.STATISTICS, *tags.SIGNAL_STATISTICS) if statistic in own]
         extras = {"params": ["update_ratio", "weight_norm"], "taps": ["underflow_frac"]}.get(view, [])
         present = [s for s in extras if any(tag(view, s, name) in self._tags for name in self.names(view))]
         return [*tags.STATISTICS, *present]
@@ -128,7 +144,7 @@ def _merge(statistic: str, parts: dict[str, Any], sizes: Any, starts: Any) -> An
 def tag(view: str, statistic: str, name: str) -> str:
     if statistic in ("update_ratio", "weight_norm"):
         return f"{statistic}/{name}"
-    return f"{_FAMILIES[view]}_{statistic}/{name}"
+    return f"{_FAMILIES.get(view, view)}_{statistic}/{name}"
 
 
 def thinned(steps: Steps, most: int) -> Steps:

@@ -1,5 +1,8 @@
 """Reads a run's event files, all points of them, while the run goes on or after it."""
 
+import bisect
+import functools
+import itertools
 import json
 import os
 import posixpath
@@ -22,6 +25,7 @@ Steps = NDArray[np.int64]
 Curve = tuple[Steps, NDArray[np.float64]]
 MISSING = -np.inf  # in a matrix: nothing was written, which is not the same as NaN
 _CLAMPED = (np.finfo(np.float32).smallest_subnormal, np.finfo(np.float32).max)
+MOST_CHECKUPS = 32
 _WIDE = 16  # an event with this many scalars is likely to come again with the same tags
 
 
@@ -34,6 +38,24 @@ class _Block:
     values: bytearray = field(default_factory=bytearray)
 
 
+@dataclass
+class _Checkup:
+    step: int
+    text: bytes
+
+    @functools.cached_property
+    def content(self) -> dict[str, Any]:
+        content: dict[str, Any] = json.loads(self.text)
+        return content
+
+
+def _fewer(checkups: list[_Checkup]) -> list[_Checkup]:
+    """Keeps the first ones and the last ones, and of the rest those that are furthest apart."""
+    while len(checkups) > MOST_CHECKUPS:
+        del checkups[min(range(12, len(checkups) - 8), key=lambda at: checkups[at + 1].step - checkups[at - 1].step)]
+    return checkups
+
+
 class _File:
     """What has been read so far of one event file."""
 
@@ -43,6 +65,7 @@ class _File:
         self.blocks: dict[tuple[str, ...], _Block] = defaultdict(_Block)
         self.histograms: dict[str, list[tuple[int, int]]] = defaultdict(list)  # (step, record's offset)
         self.notes: list[tuple[str, int, dict[str, Any]]] = []
+        self.checkups: list[_Checkup] = []
         self._layouts: list[encoding.Scalars] = []
 
     def add(self, data: bytes) -> None:
@@ -69,6 +92,8 @@ class _File:
                 scalars[value.tag] = value.tensor.float_val[0]
             elif value.HasField("histo"):
                 self.histograms[value.tag].append((step, self.offset))
+            elif value.tag == tags.CHECKUP:
+                self.checkups = _fewer([*self.checkups, _Checkup(step, value.tensor.string_val[0])])
             elif plugin == tags.PLUGIN:
                 self.notes.append((value.tag, step, json.loads(value.tensor.string_val[0])))
         if scalars:
@@ -223,6 +248,23 @@ class Run:
         """The (step, content) of every note with this tag, oldest first."""
         return [(step, content) for f in self._files.values() for name, step, content in f.notes if name == tag]
 
+    def checkups(self) -> list[tuple[int, dict[str, Any]]]:
+        """The (step, content) of those that stand, oldest first. Of a long run's, only some are kept."""
+        found = [checkup for file in self._files.values() for checkup in file.checkups]
+        standing = _standing(np.array([checkup.step for checkup in found], np.int64))
+        return [(each.step, each.content) for each in _fewer(list(itertools.compress(found, standing)))]
+
+    def standing_notes(self, tag: str) -> list[tuple[dict[str, Any], bool]]:
+        """Each note's content, and whether it stands: it does not if a later attempt began at or before its step."""
+        found, resumed_at = [], float("inf")
+        for file in reversed(self._files.values()):
+            for name, step, content in reversed(file.notes):
+                if name == tag:
+                    found.append((content, step < resumed_at))
+                elif name == tags.ATTEMPT:
+                    resumed_at = min(resumed_at, step)
+        return found[::-1]
+
     def histogram_places(self, tag: str) -> list[tuple[int, str, int]]:
         """The (step, file, offset) of a tag's histograms. They stay on disk until `histograms_at` reads them."""
         places = [(step, name, at) for name, f in self._files.items() for step, at in f.histograms.get(tag, ())]
@@ -251,6 +293,30 @@ class Run:
                 target[: len(rows)] = rows
             result[tag] = np.array([step for step, _, _ in places]), padded
         return result
+
+
+class RecentRun(Run):
+    """A run that is still training, from its events as they are written. It forgets all but the latest points."""
+
+    def __init__(self, points: int = 100) -> None:
+        self.folder, self.behind, self._points = "", False, points
+        self._files = {"": _File()}
+
+    def add(self, event: bytes) -> None:
+        file = self._files[""]
+        file.add(event)
+        file.offset += 1
+        file.histograms.clear()
+        if file.offset % self._points == 0:
+            for names, block in list(file.blocks.items()):
+                old = bisect.bisect_left(block.order, file.offset - self._points)
+                del block.order[:old], block.steps[:old], block.values[: old * 4 * len(names)]
+                if not block.order:
+                    del file.blocks[names]
+            passing = [note for note in file.notes if note[0] in (tags.INCIDENT, tags.WIDE)]
+            file.notes = [note for note in file.notes if note[0] not in (tags.INCIDENT, tags.WIDE)] + passing[
+                -self._points :
+            ]
 
 
 def read(run: str | os.PathLike[str], *, histograms: bool = False) -> dict[str, Curve]:

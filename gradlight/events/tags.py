@@ -1,16 +1,19 @@
 """The tags in an event file. Most are `FAMILY_STATISTIC/NAME`."""
 
 STATISTICS = ("norm", "mean", "std", "abs_mean", "abs_max", "zero_frac", "nonfinite")
+SIGNAL_STATISTICS = ("dead_frac", "saturated_frac", "max_logit", "rms", "eps_frac")  # of act, attention and adam
 
 GRAD_NORM = "overview/grad_norm"
 GRAD_NORM_CLIPPED = "overview/grad_norm_clipped"
 NOISE_SCALE = "overview/noise_scale"
+UPDATE_NORM = "overview/update_norm"
 LOSS = "overview/loss"
 LEARNING_RATE = "overview/lr"
 
 # Holds JSON: the format's version, and what the numbers alone do not say about the model.
 MANIFEST = "gradlight/manifest"
 INCIDENT = "gradlight/incident"  # JSON too
+CHECKUP = "gradlight/checkup"  # JSON: what the findings need, in sections such as `params`
 ATTEMPT = "gradlight/attempt"  # JSON, at the step where a run began or was resumed
 UNCHECKED = "gradlight/unchecked"  # JSON: a part of gradlight that was switched off, and why
 WIDE = "gradlight/wide"  # JSON: the true values of a step's scalars that float32 cannot hold

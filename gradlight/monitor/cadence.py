@@ -1,8 +1,11 @@
-"""Which updates are sampled."""
+"""Which updates are sampled, and which are check-ups."""
 
+import math
 from typing import NamedTuple
 
 _DEFAULT_HISTOGRAM_RATIO = 10
+_CHECKUP_GROWTH = 1.4  # each early check-up comes this many times as far into the run as the one before
+LOSSES_BEFORE_A_CHECKUP = 16  # updates whose losses it averages, as one batch's is noisy
 
 
 class Plan(NamedTuple):
@@ -11,6 +14,12 @@ class Plan(NamedTuple):
     sampled: bool = False
     histograms: bool = False
     overdue: bool = False  # it is sampled only in case an optimizer steps that the last sample missed
+    checkup: bool = False
+    near_checkup: bool = False
+
+    @property
+    def measured(self) -> bool:
+        return self.sampled or self.checkup
 
     def __or__(self, other: "Plan") -> "Plan":
         return Plan(*(mine or theirs for mine, theirs in zip(self, other, strict=True)))
@@ -26,7 +35,7 @@ class Cadence:
 
     def __init__(self, every: int, histogram_every: int | None) -> None:
         self._every = every
-        self._histogram_every = every * _DEFAULT_HISTOGRAM_RATIO if histogram_every is None else histogram_every
+        self.histogram_every = every * _DEFAULT_HISTOGRAM_RATIO if histogram_every is None else histogram_every
         self._sampled: int | None = None
         self._histogram: int | None = None
         self._length = 1
@@ -39,7 +48,7 @@ class Cadence:
         def due(every: int, last: int | None) -> bool:
             return last is None or (step + self._length) // every > (last + 1) // every
 
-        histograms = self._histogram_every > 0 and due(self._histogram_every, self._histogram)
+        histograms = self.histogram_every > 0 and due(self.histogram_every, self._histogram)
         if histograms or due(self._every, self._sampled):
             return Plan(sampled=True, histograms=histograms)
         return Plan(True, self._histogram == self._sampled, overdue=True) if self._missed else Plan()
@@ -55,3 +64,28 @@ class Cadence:
         self._active |= stepped
         self._missed -= stepped
         return caught_up
+
+
+class CheckupSchedule:
+    """The first updates of a run, then ever rarer ones, each one with histograms, and the last if it is known."""
+
+    def __init__(self, first_step: int, last_step: int | None, histogram_every: int) -> None:
+        self._first, self._last, self._histogram_every = first_step, last_step, histogram_every
+        self._next: float = first_step
+
+    def added_to(self, plan: Plan, step: int) -> Plan:
+        waits = [self._next - step]
+        if self._last is not None and step <= self._last:
+            waits.append(self._last - step)
+        due = min(waits) <= 0 or (plan.histograms and not plan.overdue)
+        if self._histogram_every:
+            waits.append(-(step + 1) % self._histogram_every)
+        return plan._replace(checkup=due, near_checkup=min(waits) < LOSSES_BEFORE_A_CHECKUP)
+
+    def is_last(self, step: int) -> bool:
+        return step == self._last
+
+    def done(self, step: int) -> None:
+        if step >= self._next:
+            gap = max(math.ceil((step - self._first) * (_CHECKUP_GROWTH - 1)), 1)
+            self._next = math.inf if 0 < self._histogram_every < gap else step + gap

@@ -15,6 +15,7 @@ from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.reading import Reading
 from gradlight.engine.units import unscale
 from gradlight.monitor.cadence import Plan
+from gradlight.monitor.forward import ForwardProbe
 from gradlight.monitor.sample import PUBLIC, Sample
 from gradlight.monitor.signal import Signal, Step
 from gradlight.monitor.signals.base import BuiltInSignal, Context, part_name
@@ -28,27 +29,51 @@ class StepCollector:
     """A parameter is read once, at the first step of an optimizer that holds it. LBFGS's later evaluations, and the
     gradients that they send through the taps, are left out."""
 
-    def __init__(self, context: Context, signals: Sequence[Signal], plan: Plan, clipped_norm: bool) -> None:
-        self.plan = plan
-        self._context, self._signals, self._clipped_norm = context, signals, clipped_norm
+    def __init__(self, context: Context, clipped_norm: bool) -> None:
+        self.plan = Plan()
+        self._context, self._clipped_norm = context, clipped_norm
         self._engine, self._loop = context.engine, context.engine.loop
+        self._signals: Sequence[Signal] = ()
+        self._listeners: dict[str, list[Any]] = {}  # for each method, the signals that override it
         self._tap_scale: float | Tensor | None = None
         self._read: dict[Tensor, Optimizer] = {}
         self._first_steps: dict[Optimizer, OptimizerStep] = {}
         self._shown: dict[str, Tensor] = {}  # the parameters of the step in progress, as signals see them
-        self._hooks = contextlib.ExitStack()
+        self._hooks, self._hooked = contextlib.ExitStack(), set[int]()
+        self._forward = ForwardProbe(context, functools.partial(self._tell, "on_operation"))
         context.sample, context.pending = Sample(), Sample()
+
+    def begin_update(self, plan: Plan, signals: Sequence[Signal]) -> None:
+        """A collector serves a second update if that one's forward pass came before the first was known to be over."""
+        self.plan, self._signals, self._listeners = plan, signals, {}
         for signal in self._overriding("hooks"):
-            self._call(signal, self._install, signal)
+            if id(signal) not in self._hooked:
+                self._hooked.add(id(signal))
+                self._call(signal, self._install, signal)
+        self._tell("begin_update")
 
     def close(self) -> None:
+        self._forward.stop()
         self._hooks.close()
         self._context.sample, self._context.pending = Sample(), Sample()
 
     # Forward and backward
 
     def on_batch(self, batch: Any) -> None:
+        self._forward.stop()
         self._tell("on_batch", batch)
+        self._look_at_forward()
+
+    def _look_at_forward(self) -> None:
+        if self._overriding("on_operation"):
+            self._forward.begin()
+
+    def before_backward(self) -> None:
+        self._forward.stop()
+        self._tell("before_backward")
+
+    def end_batch(self) -> None:
+        self._forward.stop()
 
     def on_output(self, name: str, output: Tensor) -> None:
         for signal in self._overriding("on_forward"):
@@ -80,6 +105,7 @@ class StepCollector:
 
     def before_clipping(self, step: OptimizerStep) -> None:
         context, optimizer = self._context, step.optimizer
+        self._forward.stop()
         pending, context.pending, self._tap_scale = context.pending, Sample(), None
         if self._first_steps.setdefault(optimizer, step) is not step:
             return
@@ -93,11 +119,12 @@ class StepCollector:
         if len(self._first_steps) == 1 and self._loop.layout.rank == 0:
             self._engine.safety.call(LOSS_AND_RATE, self._note_rate, optimizer)
         self._tell("before_clipping", parameters)
+        self._tell("on_step", optimizer)
 
     def before_update(self, step: OptimizerStep) -> None:
         if self._first_steps.get(step.optimizer) is not step or step.skip:
             return
-        if self._clipped_norm and step.unclipped:
+        if self._clipped_norm and self.plan.sampled and step.unclipped:
             self._engine.safety.call(CLIPPED_NORM, self._read_clipped, step, step.unclipped)
         if self._overriding("before_update") or self._overriding("after_update"):
             borrowed = self._loop.layout.borrowed
@@ -110,13 +137,17 @@ class StepCollector:
             self._context.sample.numbers["steps_left_out"] += not step.applied
             if step.applied:
                 self._around_update("after_update", step)
+        if self._loop.reports_batches and not self._loop.reports_backward:  # another optimizer's forward may follow
+            self._look_at_forward()
 
     def take_sample(self) -> Sample:
         """Ends the update. What is pending stays, for the next one."""
         self._tell("end_update")
         context = self._context
-        own = (p for p in self._read if p not in self._loop.layout.borrowed)
-        context.sample.names["params"] = context.labels.shown(p for p in own if p.requires_grad or p.grad is not None)
+        borrowed = self._loop.layout.borrowed
+        own = [p for p in self._read if p not in borrowed and (p.requires_grad or p.grad is not None)]
+        params = context.sample.names["params"] = context.labels.shown(own)
+        context.sample.names["rows"] = context.labels.shown([*own, *context.strays]) if context.strays else params
         context.sample.names["groups"] = context.labels.groups
         sample, context.sample, self._read, self._first_steps = context.sample, Sample(), {}, {}
         return sample
@@ -140,13 +171,11 @@ class StepCollector:
     # Calling the signals
 
     def _overriding(self, method: str) -> list[Any]:
-        inherited = getattr(BuiltInSignal, method)
-        public = hasattr(Signal, method)
-        return [
-            signal
-            for signal in self._signals
-            if (public or isinstance(signal, BuiltInSignal)) and getattr(type(signal), method) is not inherited
-        ]
+        if method not in self._listeners:
+            inherited, public = getattr(BuiltInSignal, method), hasattr(Signal, method)
+            able = (signal for signal in self._signals if public or isinstance(signal, BuiltInSignal))
+            self._listeners[method] = [signal for signal in able if getattr(type(signal), method) is not inherited]
+        return self._listeners[method]
 
     def _call(self, signal: Signal, method: Any, *arguments: Any) -> None:
         with torch.no_grad():

@@ -13,15 +13,16 @@ from gradlight.board.graph import MAX_DRAWN_NODES, graph_event
 from gradlight.board.stock_tabs import opening_event
 from gradlight.engine.client import Client, OptimizerStep, Update
 from gradlight.engine.engine import Engine
-from gradlight.monitor.cadence import Cadence, Plan
-from gradlight.monitor.collector import StepCollector
+from gradlight.monitor.cadence import Cadence, CheckupSchedule, Plan
+from gradlight.monitor.checkup.losses import RecentLosses
+from gradlight.monitor.collector import LOSS_AND_RATE, StepCollector
 from gradlight.monitor.labels import Labels
 from gradlight.monitor.logs import Logs
 from gradlight.monitor.options import Options
 from gradlight.monitor.publisher import Publisher
 from gradlight.monitor.record_maker import TAPS, RecordMaker
 from gradlight.monitor.sample import Sample
-from gradlight.monitor.signals import SIGNALS
+from gradlight.monitor.signal_set import SignalSet
 from gradlight.monitor.signals.base import Context
 from gradlight.monitor.step_record import StepRecord
 
@@ -45,7 +46,8 @@ class Monitor(Client):
     ) -> None:
         self._engine, self._options, self._model = engine, options, engine.loop.model
         self._cadence = Cadence(options.every_n_steps or every_n_steps, options.histogram_every_n_steps)
-        self._plan = Plan()
+        self._checkups: CheckupSchedule | None = None
+        self._plan, self._passes = Plan(), 0
         self._collector: StepCollector | None = None
         self._taps: Taps | None = None
         self._logs = Logs()
@@ -57,8 +59,9 @@ class Monitor(Client):
     def _set_up(self) -> None:
         options, safely = self._options, self._engine.safety.call
         self._context = Context(self._engine, Labels(self._model, options.params, options.exclude, options.group_by))
-        self._signals = [SIGNALS[each](self._context) if isinstance(each, str) else each for each in options.signals]
-        self._maker = RecordMaker(self._engine, self._signals)
+        self._signals = SignalSet(self._context, options)
+        self._losses = RecentLosses(self._engine)
+        self._maker = RecordMaker(self._engine, self._signals, options)
         sinks = self._on_gradient, self._on_output, lambda *call: safely(TAPS, *call)
         self._taps = safely(TAPS, Taps, self._model, options.taps, options.exclude, *sinks)
 
@@ -74,25 +77,22 @@ class Monitor(Client):
     # The moments
 
     def begin_update(self, update: Update) -> None:
-        if not self._opened and self._engine.loop.layout.rank == 0:
-            self._engine.events.note_attempt(update.first_step)
-            self._engine.safety.call("the HParams entry", self._write_opening)
-        self._opened = True
-        plan = self._plan = self._cadence.plan(update.first_step)
+        if not self._opened:
+            self._open(update.first_step)
+        plan = self._plan = self._plan_for(update.first_step)
         if self._engine.updates_overlap:
-            plan |= self._cadence.plan(update.first_step + 1)
-        if not plan.sampled:
-            self._stop_collecting()
-        elif self._collector:
-            self._collector.plan = plan
+            plan |= self._plan_for(update.first_step + 1)
+        if plan.measured:
+            self._collector = self._collector or StepCollector(self._context, self._options.clipped_norm)
+            self._collector.begin_update(plan, self._signals.active(plan))
         else:
-            self._collector = StepCollector(self._context, self._signals, plan, self._options.clipped_norm)
-        self.reads_gradients, self.histograms = plan.sampled, plan.histograms
+            self._stop_collecting()
+        self.reads_gradients, self.histograms, self.hears_losses = plan.measured, plan.histograms, plan.near_checkup
         self._arm_taps(plan.sampled)
 
     def begin_batch(self, batch: Any, index: int) -> None:
         if self._collector:
-            self._arm_taps(True)
+            self._arm_taps(self._collector.plan.sampled)
             self._collector.on_batch(batch)
 
     def _on_output(self, name: str, output: Tensor) -> None:
@@ -100,9 +100,12 @@ class Monitor(Client):
             self._collector.on_output(name, output)
 
     def before_backward(self, loss: Tensor) -> None:
+        if self._collector:
+            self._collector.before_backward()
         if not self._saw_backward and self._options.graph and self._engine.loop.layout.rank == 0:
             self._engine.safety.call("the drawing of the backward graph", self._draw, loss)
         self._saw_backward = True
+        self._passes += 1
 
     def _on_gradient(self, name: str, grad: Tensor) -> None:
         # A gradient penalty's autograd.grad passes the taps too, with the gradient of something else.
@@ -110,6 +113,8 @@ class Monitor(Client):
             self._collector.on_gradient(name, grad)
 
     def after_backward(self, loss: Tensor | None) -> None:
+        if self.hears_losses and loss is not None:
+            self._engine.safety.call(LOSS_AND_RATE, self._losses.add, loss)
         if self._collector and loss is not None:
             self._collector.after_backward(loss)
 
@@ -132,6 +137,8 @@ class Monitor(Client):
             self._collector.end_step(step)
 
     def end_batch(self) -> None:
+        if self._collector:
+            self._collector.end_batch()
         if self._engine.loop.reports_batches:  # what runs between two batches is not training
             self._arm_taps(False)
         self.publisher.deliver()
@@ -142,18 +149,30 @@ class Monitor(Client):
         if self._collector is None:
             return
         sample = self._collector.take_sample()
-        if taps:
+        if taps and self._collector.plan.sampled:
             incomplete = self._engine.safety.call(TAPS, taps.finish) or []
             sample.names.update(incomplete=incomplete, taps=taps.names, required=taps.required)
         if not update.overtaken:
             self._stop_collecting()
-        if due:
+        plan, progress = plan._replace(sampled=due), {}
+        if plan.checkup and self._checkups:
+            self._checkups.done(step)
+            sample.tallies["recent_loss"] = self._losses.take()
+            progress = {
+                "updates": self._engine.updates + 1,
+                "passes": self._passes,
+                "last": self._checkups.is_last(step),
+            }
+        if plan.measured:
             sample.tallies["logs"] = self._logs.take(before=step)
-            self.publisher.publish(sample, lambda ranks: self._maker.record(step, plan, ranks))
+            self.publisher.publish(sample, lambda ranks: self._maker.record(step, plan, progress, ranks))
 
     def finish(self, failed: bool) -> None:
         last = Sample()
         last.tallies["logs"] = self._logs.take()
+        if self._checkups and not self._engine.updates and not failed:
+            last.numbers["passes_without_a_step"] = self._passes
+        self._stop_collecting()
         self.publisher.finish(last, self._maker.finish, failed)
 
     def close(self, failed: bool) -> None:
@@ -178,12 +197,24 @@ class Monitor(Client):
         if collector:
             collector.close()
 
+    def _open(self, step: int) -> None:
+        self._opened, loop = True, self._engine.loop
+        if self._options.diagnose:
+            self._checkups = CheckupSchedule(step, loop.last_step, self._cadence.histogram_every)
+        if loop.layout.rank == 0:
+            self._engine.events.note_attempt(step)
+            self._engine.safety.call("the HParams entry", self._write_opening)
+
+    def _plan_for(self, step: int) -> Plan:
+        plan = self._cadence.plan(step)
+        return self._checkups.added_to(plan, step) if self._checkups else plan
+
     def _write_opening(self) -> None:
-        self._engine.events.write(opening_event(self._engine.loop.hyperparameters()))
+        self._engine.events.write(opening_event(self._engine.loop.hyperparameters()), evidence=False)
 
     def _draw(self, loss: Tensor) -> None:
         if loss.requires_grad and len(nodes := backward_graph(loss, self._model).nodes) <= MAX_DRAWN_NODES:
-            self._engine.events.write(graph_event(nodes))
+            self._engine.events.write(graph_event(nodes), evidence=False)
 
     def _check_patterns(self) -> None:
         """Before the first update, when the explicit taps are known. Every rank raises, or none."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradlight.autograd.names import Pattern, patterns
+from gradlight.diagnosis import known_kinds
 from gradlight.monitor.signal import Signal
 from gradlight.monitor.signals import SIGNALS
 
@@ -21,6 +22,8 @@ class Options:
     signals: Sequence[str | Signal]
     clipped_norm: bool
     graph: bool
+    diagnose: bool = True
+    ignore: Sequence[str] = ()
 
 
 def monitor_options(
@@ -33,6 +36,8 @@ def monitor_options(
     group_by: str | Sequence[str] = (),
     clipped_norm: bool = True,
     graph: bool = True,
+    diagnose: bool = True,
+    ignore: str | Sequence[str] = (),
 ) -> Options:
     for option, value, least in (
         ("every_n_steps", every_n_steps, 1),
@@ -50,6 +55,8 @@ def monitor_options(
         _signals([signals] if isinstance(signals, str | Signal | type) else signals),
         clipped_norm,
         graph,
+        diagnose,
+        known_kinds(ignore),
     )
 
 

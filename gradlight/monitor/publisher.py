@@ -5,10 +5,11 @@ device.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
+from gradlight.diagnosis.base import Finding
 from gradlight.engine.engine import Engine
 from gradlight.engine.host_group import Part, PeerFailed, Whole
 from gradlight.engine.worker import Worker
@@ -18,19 +19,33 @@ from gradlight.monitor.step_record import StepRecord
 SECONDS_AFTER_A_FAILURE = 2.0  # the other ranks may be gone, so nothing waits longer for them
 
 
+class Published(NamedTuple):
+    """What all ranks learn of a measured update."""
+
+    record: StepRecord | None  # None for a check-up between two sampled steps
+    findings: list[Finding]
+
+
 class Publisher:
     def __init__(self, engine: Engine, on_record: Callable[[StepRecord], None] | None) -> None:
         self._engine, self._on_record = engine, on_record
         self._host, self._worker = engine.host_group(), Worker("gradlight-publisher")
         self._failure: Exception | None = None
-        self._undelivered: deque[Future[StepRecord]] = deque()
-        self._latest = StepRecord(-1, {}, {})
+        self._undelivered: deque[Future[Published]] = deque()
+        self._delivered = Published(StepRecord(-1, {}, {}), [])
+
+    def _newest_first(self) -> Iterator[Published]:
+        """Waits for each in turn."""
+        yield from (future.result() for future in reversed(tuple(self._undelivered)) if future.exception() is None)
+        yield self._delivered
 
     @property
     def latest(self) -> StepRecord:
-        """Waits for the newest record."""
-        newest = (future for future in reversed(tuple(self._undelivered)) if future.exception() is None)
-        return next((future.result() for future in newest), self._latest)
+        return next(each.record for each in self._newest_first() if each.record is not None)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return next(self._newest_first()).findings
 
     def _submit(self, make_part: Callable[[], Part], merge: Callable[[list[Part]], Whole]) -> "Future[Whole]":
         def job() -> Whole:
@@ -52,7 +67,7 @@ class Publisher:
         copy, off = sample.start_copy(), dict(self._engine.safety.off)
         return lambda: sample.on_host(copy, off)
 
-    def publish(self, sample: Sample, record: Callable[[list[HostSample]], StepRecord]) -> None:
+    def publish(self, sample: Sample, record: Callable[[list[HostSample]], Published]) -> None:
         self._undelivered.append(self._submit(self._on_host(sample), record))
         if self._engine.loop.device.type != "cuda":
             self.deliver(wait=True)
@@ -61,17 +76,19 @@ class Publisher:
         """Hands finished records to the loop. Callbacks decide on them, so all ranks must get one at the same batch."""
         wait = wait or (self._on_record is not None and self._host.size > 1)
         while self._undelivered and (wait or self._undelivered[0].done()):
-            self._latest = self._undelivered.popleft().result()
-            if self._on_record:
-                self._on_record(self._latest)
+            record, findings = self._undelivered.popleft().result()
+            self._delivered = Published(self._delivered.record if record is None else record, findings)
+            if self._on_record and record is not None:
+                self._on_record(record)
 
-    def finish(self, last: Sample, write: Callable[[list[HostSample]], None], failed: bool) -> None:
+    def finish(self, last: Sample, write: Callable[[list[HostSample]], Published], failed: bool) -> None:
         """Sends what is left. After a failure, rank 0 writes only its own."""
         if not failed:
+            self._undelivered.append(self._submit(self._on_host(last), write))
             self.deliver(wait=True)
-            self._submit(self._on_host(last), write).result()
         elif self._worker.close(SECONDS_AFTER_A_FAILURE) and self._host.rank == 0:
-            write([self._on_host(last)()])
+            self._delivered = Published(self.latest, write([self._on_host(last)()]).findings)
+            self._undelivered.clear()
 
     def give_up(self) -> None:
         def fail() -> NoReturn:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,13 @@ from gradlight.engine.engine import READING, Engine
 from gradlight.events import encoding, tags
 from gradlight.monitor.cadence import Plan
 from gradlight.monitor.collector import CLIPPED_NORM, LOSS_AND_RATE
+from gradlight.monitor.live import LiveFindings
 from gradlight.monitor.logs import log_events
+from gradlight.monitor.options import Options
+from gradlight.monitor.publisher import Published
 from gradlight.monitor.sample import PUBLIC, HostSample
 from gradlight.monitor.signal import Signal
+from gradlight.monitor.signal_set import SignalSet
 from gradlight.monitor.signals.base import BuiltInSignal, norms, part_name
 from gradlight.monitor.step_record import StepRecord, as_event
 from gradlight.stats.columns import COUNT
@@ -22,40 +27,73 @@ from gradlight.stats.summary import Table
 
 log = logging.getLogger(__name__)
 
-TAPS = "the tapping of gradients"
+TAPS, CHECKUPS = "the tapping of gradients", "the writing of check-ups"
 # What one rank failed to measure is left out for all, as the rest would pass for the whole.
 _FAMILIES_OF = {READING: ("grad", "clipped", "optimizers"), CLIPPED_NORM: ("clipped",), LOSS_AND_RATE: ("loss", "lr")}
 SAMPLES_FOR_A_TAP = 20  # a mixture's expert, or any branch, may stay idle for some steps
 
 
 class RecordMaker:
-    def __init__(self, engine: Engine, signals: Sequence[Signal]) -> None:
-        self._engine, self._layout = engine, engine.loop.layout
-        self._signals = [signal for signal in signals if isinstance(signal, BuiltInSignal)]
+    def __init__(self, engine: Engine, signals: SignalSet, options: Options) -> None:
+        self._engine, self._layout, self._signals, self._ignore = engine, engine.loop.layout, signals, options.ignore
         self._described: dict[str, set[str]] = defaultdict(set)
         self._samples = 0
         self._silent_taps: dict[str, bool] = {}
+        self._live = LiveFindings(engine, on=options.diagnose and self._layout.rank == 0)
 
-    def record(self, step: int, plan: Plan, ranks: list[HostSample]) -> StepRecord:
+    def record(self, step: int, plan: Plan, progress: dict[str, Any], ranks: list[HostSample]) -> Published:
+        """`progress` says how far the run is, for a check-up's note."""
         whole = self._merged(ranks)
-        families = {"grad": whole.shown("grad"), "tap": whole.table("tap")}
-        families |= {name.removeprefix(PUBLIC): t for name, t in whole.tables.items() if name.startswith(PUBLIC)}
-        if not plan.histograms:
-            families = {family: Table(table.keys, table.rows) for family, table in families.items()}
-        others = self._overview(whole)
-        for signal in self._signals:
-            others |= self._engine.safety.call(part_name(signal), signal.scalars, whole) or {}
-        record = StepRecord(step, families, others)
-        self._write_manifest(step, whole, ranks, {f: t.keys for f, t in families.items() if f not in ("grad", "tap")})
-        self._engine.events.write(as_event(record))
-        self._note_silent_taps(whole)
-        return record
+        families = {name.removeprefix(PUBLIC): t for name, t in whole.tables.items() if name.startswith(PUBLIC)}
+        chosen = self._scalars(self._signals.chosen, whole) if plan.sampled else {}
+        extra = [
+            s for s in self._signals.of_checkups if s.families and not (plan.sampled and s in self._signals.chosen)
+        ]
+        unasked = self._scalars(extra, whole) if plan.checkup else {}
+        names = {family: list(table.keys) for family, table in families.items() if plan.sampled}
+        for family, name in self._signals.rows_of([*chosen, *unasked]):
+            names.setdefault(family, []).append(name)
+        self._write_manifest(step, whole, ranks, {family: list(dict.fromkeys(own)) for family, own in names.items()})
+        record = None
+        if plan.sampled:
+            families = {"grad": _with_strays(whole), "tap": whole.table("tap")} | families
+            if not plan.histograms:
+                families = {family: Table(table.keys, table.rows) for family, table in families.items()}
+            record = StepRecord(step, families, self._overview(whole) | chosen)
+            self._engine.events.write(as_event(record))
+            self._note_silent_taps(whole)
+        if plan.checkup:
+            self._engine.safety.call(CHECKUPS, self._write_checkup, step, progress, unasked, whole, ranks)
+        return Published(record, self._live.update(judge=plan.checkup, record=record))
 
-    def finish(self, ranks: list[HostSample]) -> None:
+    def finish(self, ranks: list[HostSample]) -> Published:
         self._merged(ranks)
         self._warn_of_silent_taps()
+        if passes := int(ranks[0].numbers.get("passes_without_a_step", 0)):
+            self._write_manifest(self._engine.step, ranks[0], ranks, {})
+            content = {"updates": 0, "passes": passes, "last": True}
+            self._engine.events.write(encoding.event(self._engine.step, encoding.note(tags.CHECKUP, content)))
         if self._described:
             self._engine.events.epilogues.append(findings_event)
+        return Published(None, self._live.update(judge=True, final=True))
+
+    def _scalars(self, signals: Sequence[Signal], whole: HostSample) -> dict[str, float]:
+        scalars: dict[str, float] = {}
+        for signal in signals:
+            if isinstance(signal, BuiltInSignal):
+                scalars |= self._engine.safety.call(part_name(signal), signal.scalars, whole) or {}
+        return scalars
+
+    def _write_checkup(
+        self, step: int, progress: dict[str, Any], scalars: dict[str, float], whole: HostSample, ranks: list[HostSample]
+    ) -> None:
+        content = dict(progress)
+        for signal in self._signals.of_checkups:
+            content |= self._engine.safety.call(part_name(signal), signal.checkup, whole, ranks) or {}
+        if scalars:
+            values = encoding.exact_scalars(tuple(scalars), np.array(list(scalars.values()), np.float64))
+            self._engine.events.write(encoding.event(step, values), evidence=False)
+        self._engine.events.write(encoding.event(step, encoding.note(tags.CHECKUP, content)))
 
     def _merged(self, ranks: list[HostSample]) -> HostSample:
         """Also writes the loop's own scalars, and takes over the parts that other ranks have switched off."""
@@ -67,7 +105,7 @@ class RecordMaker:
             for family in (*own, *public):
                 whole.tables.pop(family, None)
         for event in log_events(whole.table("logs")):
-            self._engine.events.write(event)
+            self._engine.events.write(event, evidence=False)
         return whole
 
     def _overview(self, whole: HostSample) -> dict[str, float]:
@@ -97,9 +135,10 @@ class RecordMaker:
     ) -> None:
         """The manifest holds what the numbers do not: the model's order, its stages, and what had no gradient."""
         manifest = {kind: whole.names.get(kind, []) for kind in ("params", "taps", "groups")}
-        grads = whole.table("grad")
+        manifest["params"] = whole.names.get("rows") or manifest["params"]
+        grads = Table.merged([whole.table("grad"), whole.table("stray")])
         known = {"measured": grads.keys, **manifest, **{PUBLIC + family: names for family, names in families.items()}}
-        if all(self._described[kind].issuperset(names) for kind, names in known.items()):
+        if self._described and all(self._described[kind].issuperset(names) for kind, names in known.items()):
             return
         for kind, names in known.items():
             self._described[kind].update(names)
@@ -115,6 +154,7 @@ class RecordMaker:
             "counts": dict(zip(grads.keys, map(int, grads.rows[:, COUNT]), strict=True)),
             "loss_scaling": self._engine.loop.scaler is not None,
             "families": families,
+            "ignore": self._ignore,
         }
         self._engine.events.write(encoding.event(step, encoding.note(tags.MANIFEST, manifest | facts)))
 
@@ -138,3 +178,10 @@ class RecordMaker:
                 self._samples,
                 ", ".join(map(repr, silent)),
             )
+
+
+def _with_strays(whole: HostSample) -> Table[str]:
+    """The parameters' rows, with those that get gradients and are in no optimizer."""
+    if "stray" not in whole.tables:
+        return whole.shown("grad")
+    return Table.merged([whole.table("grad"), whole.table("stray")]).only(whole.names["rows"])

@@ -3,6 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from gradlight.engine.layout import Layout
 from gradlight.stats.summary import Table
@@ -11,14 +17,18 @@ from gradlight.stats.transfer import HostCopy
 
 # A signal's public family is kept under this prefix, so that it may have any name.
 PUBLIC = "public:"
+OWN = "own:"  # the prefix of a family whose ranks are compared with each other, and not merged
+Peak = tuple[str, str, int]  # family, name and size
 
 
 @dataclass
 class Sample:
-    """What one rank gathers during an update. Over ranks, tallies are merged, numbers summed and names joined.
+    """What one rank gathers during an update. Over ranks, tallies are merged, numbers summed, names and
+    details joined, and of peaks each element's largest is kept.
 
     The kinds of `names`:
         params, groups: the labels that stepped and are shown, and those of them that are merged modules.
+        rows: `params`, with the parameters that get gradients and are in no optimizer.
         taps, required, incomplete: all taps, those that must fire, and those that were reported only in part.
         like_taps: the families whose tensors count like a tap's.
         a signal's name in the safety net: the public families that it added to.
@@ -27,6 +37,12 @@ class Sample:
     tallies: defaultdict[str, Tally[str]] = field(default_factory=lambda: defaultdict(Tally))
     numbers: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     names: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    details: defaultdict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    peaks: dict[Peak, Tensor] = field(default_factory=dict)
+
+    def raise_peak(self, family: str, name: str, values: Tensor) -> None:
+        key, values = (family, name, values.numel()), values.float()
+        self.peaks[key] = torch.maximum(self.peaks[key], values) if key in self.peaks else values
 
     def note(self, kind: str, name: str) -> None:
         if name not in self.names[kind]:
@@ -43,13 +59,18 @@ class Sample:
             self.numbers[key] += value
         for kind, names in other.names.items():
             self.names[kind] += names
+        for kind, details in other.details.items():
+            self.details[kind] |= details
+        for (family, name, _), values in other.peaks.items():
+            self.raise_peak(family, name, values)
 
     def start_copy(self) -> HostCopy:
-        return HostCopy(tensor for tally in self.tallies.values() for tensor in tally.tensors())
+        return HostCopy([*(t for tally in self.tallies.values() for t in tally.tensors()), *self.peaks.values()])
 
     def on_host(self, copy: HostCopy, off: dict[str, str]) -> "HostSample":
         tables = {family: tally.table(copy) for family, tally in self.tallies.items() if tally}
-        return HostSample(tables, dict(self.numbers), dict(self.names), off)
+        peaks = {key: copy[values] for key, values in self.peaks.items()}
+        return HostSample(tables, dict(self.numbers), dict(self.names), dict(self.details), peaks, off)
 
 
 @dataclass
@@ -59,7 +80,12 @@ class HostSample:
     tables: dict[str, Table[str]]
     numbers: dict[str, float]
     names: dict[str, list[str]]
+    details: dict[str, dict[str, Any]]
+    peaks: dict[Peak, NDArray[np.float32]]
     off: dict[str, str]
+
+    def peaks_of(self, family: str) -> dict[str, NDArray[np.float32]]:
+        return {name: values for (own, name, _), values in self.peaks.items() if own == family}
 
     def table(self, family: str) -> Table[str]:
         return self.tables.get(family) or Table()
@@ -72,8 +98,14 @@ class HostSample:
     def merged(ranks: Sequence["HostSample"], layout: Layout) -> "HostSample":
         tables, numbers, names = defaultdict(list), Counter[str](), defaultdict[str, list[str]](list)
         like_taps = {family for part in ranks for family in part.names.get("like_taps", ())}
+        details, peaks = defaultdict[str, dict[str, Any]](dict), dict[Peak, NDArray[np.float32]]()
         for rank, part in enumerate(ranks):
+            for kind, own in part.details.items():
+                details[kind] |= own
+            peaks |= {key: np.maximum(peaks.get(key, values), values) for key, values in part.peaks.items()}
             for family, table in part.tables.items():
+                if family.startswith(OWN):
+                    continue
                 if family in like_taps and rank % layout.shards:
                     table = _without_copies(table, ranks[rank - rank % layout.shards].table(family))
                 tables[family].append(table)
@@ -84,6 +116,8 @@ class HostSample:
             {family: parts[0] if len(parts) == 1 else Table.merged(parts) for family, parts in tables.items()},
             dict(numbers),
             {kind: list(dict.fromkeys(listed)) for kind, listed in names.items()},
+            dict(details),
+            peaks,
             {name: reason for part in ranks for name, reason in part.off.items()},
         )
         taps, incomplete = whole.names.get("taps", []), whole.names.get("incomplete", ())

@@ -72,4 +72,4 @@ def test_a_large_weights_update_is_sampled_within_the_stated_error(tmp_path, mon
     scalars = monitor.latest.scalars
     assert scalars["update_ratio/big"] == pytest.approx(0.01 * float(direction.square().mean().sqrt()), rel=0.03)
     assert (scalars["update_ratio/small"], scalars["weight_norm/big"]) == pytest.approx((0.01, 512_000**0.5), rel=1e-5)
-    assert sum(min(size, updates._limit([9, 512_000, 70_000])) for size in (9, 512_000, 70_000)) <= 20_000
+    assert sum(min(size, updates.sample_limit([9, 512_000, 70_000])) for size in (9, 512_000, 70_000)) <= 20_000

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradlight.diagnosis import find
+from gradlight.diagnosis import Diagnosis, diagnose
+from gradlight.diagnosis.base import Finding
 from gradlight.events import tags
-from gradlight.events.gradients import VIEWS, Gradients, tag
+from gradlight.events.gradients import Gradients, tag
 from gradlight.events.reader import MISSING, Run, Steps
 
 MOST_COLUMNS = 2000
@@ -31,36 +32,44 @@ class Answers:
         self._whole = functools.lru_cache(maxsize=2)(self._values)
 
     @functools.cached_property
-    def _findings(self) -> list[dict[str, Any]]:
-        return [] if self.run.behind else [dataclasses.asdict(finding) for finding in find(self._gradients)]
+    def _diagnosis(self) -> Diagnosis | None:
+        return None if self.run.behind else diagnose(self._gradients)
 
     def overview(self, query: Query) -> Any:
         gradients = self._gradients
-        kept = ("step", "kind", "message", "layers", "path")
+        kept = ("step", "kind", "message", "layers", "path", "earlier")
+        findings = self._diagnosis.findings if self._diagnosis else []
         return {
             "loading": self.run.behind,
             "sampled": len(gradients.steps),
             "last": int(gradients.steps[-1]) if len(gradients.steps) else None,
-            "views": {view: gradients.statistics(view) for view in VIEWS if gradients.names(view)},
+            "views": {view: gradients.statistics(view) for view in gradients.views if gradients.statistics(view)},
             "params": len(gradients.params),
-            "findings": [finding | {"view": self._view_of(finding["layers"])} for finding in self._findings],
+            "findings": [self._placed(finding) for finding in findings],
+            "not_checked": self._diagnosis.not_checked if self._diagnosis else {},
             "incidents": [{key: each[key] for key in kept} | {"view": "params"} for each in gradients.incidents],
         }
 
-    def _view_of(self, layers: list[str]) -> str:
-        return "taps" if layers and layers[0] not in self._gradients.params else "params"
+    def _placed(self, finding: Finding) -> dict[str, Any]:
+        """With the view and the row that show it. A module is shown by its first parameter."""
+        params, taps = self._gradients.params, self._gradients.taps
+        rows = (row for name in finding.layers for row in (*params, *taps) if row == name or row.startswith(f"{name}."))
+        row = finding.layers[0] if finding.layers[:1] and finding.layers[0] in taps else next(rows, None)
+        return dataclasses.asdict(finding) | {"view": "params" if row is None or row in params else "taps", "row": row}
 
     def _values(self, view: str, statistic: str, steps: Steps | None = None, names: list[str] | None = None) -> Any:
         """Magnitudes, with NaN wherever the layer had a non-finite element."""
-        if view not in VIEWS or statistic not in self._gradients.statistics(view):
+        if view not in self._gradients.views or statistic not in self._gradients.statistics(view):
             raise ValueError(f"there is no {statistic} of {view}")
         _, steps, values = self._gradients.grid(view, statistic, steps, names)
         if view != "replicas" and statistic in tags.STATISTICS and statistic != "nonfinite":
             all_steps, norms = self._norms
             suspect = np.flatnonzero(~np.isin(steps, all_steps[np.isfinite(norms)]))
-            counts = self._gradients.grid(view, "nonfinite", steps if view == "taps" else steps[suspect], names).values
+            if view not in ("params", "blocks"):  # the global norm says nothing of these
+                suspect = np.arange(len(steps))
+            counts = self._gradients.grid(view, "nonfinite", steps[suspect], names).values
             rows, columns = np.nonzero(counts > 0)
-            values[rows if view == "taps" else suspect[rows], columns] = np.nan
+            values[suspect[rows], columns] = np.nan
         return _magnitudes(values)
 
     @functools.cached_property
@@ -85,7 +94,7 @@ class Answers:
 
     def _rows(self, query: Query) -> tuple[list[str], list[int]]:
         names, wanted = (
-            self._gradients.names(query["view"] if query["view"] in VIEWS else "params"),
+            self._gradients.names(query["view"] if query["view"] in self._gradients.views else "params"),
             query.get("filter", "").lower(),
         )
         places = [place for place, name in enumerate(names) if wanted in name.lower()]
@@ -123,7 +132,7 @@ class Answers:
         shown = [s for s in self._gradients.statistics(view) if s not in ("mean", "std", "nonfinite", "weight_norm")]
         curves = {s: _packed(self._reduced(self._values(view, s, steps, [name]), starts)) for s in shown}
         histograms = {}
-        for kind in ("hist", "log2") if view in ("params", "taps") else ():
+        for kind in ("hist", "log2") if view not in ("blocks", "replicas") else ():
             if places := self.run.histogram_places(tag(view, kind, name)):
                 step, *where = min(places, key=lambda place: abs(place[0] - int(query["step"])))
                 buckets = self.run.histograms_at(*where)[tag(view, kind, name)]  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """The facts of a Trainer's run."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,6 +63,13 @@ class LightningLoop(Loop):
     @property
     def accumulate(self) -> int | None:
         return self.trainer.accumulate_grad_batches if self.reports_backward else None
+
+    @property
+    def last_step(self) -> int | None:
+        trainer = self.trainer
+        if (total := trainer.estimated_stepping_batches) == math.inf or total < 0:
+            return None
+        return int(total) - 1 + (logger_step(trainer) - trainer.global_step if self.reports_backward else 0)
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import lightning.pytorch as pl
 import torch
 
+from gradlight.diagnosis.base import Finding
 from gradlight.events import tags
 from gradlight.integrations.lightning.callback import EngineCallback
 from gradlight.integrations.lightning.destination import other_loggers
@@ -29,10 +30,13 @@ class GradientMonitor(EngineCallback):
         exclude: patterns for parameters and taps to leave out.
         every_n_steps: how often to sample. `None` follows the Trainer's `log_every_n_steps`.
         histogram_every_n_steps: `None` is ten times `every_n_steps`, and 0 is never.
-        signals: any of `updates`, `ranks`, `noise_scale`, `underflow` and `comm`, and instances of `gl.Signal`.
+        signals: any of `updates`, `activations`, `attention`, `optimizer`, `ranks`, `noise_scale`, `underflow` and
+            `comm`, and instances of `gl.Signal`.
         group_by: patterns for modules whose parameters are shown as one, under the module's name.
         clipped_norm: whether to read the gradients a second time when they have been clipped.
         graph: whether to put the first backward pass in TensorBoard's Graphs tab.
+        diagnose: whether to add check-ups, which measure all that the findings need, and to log each new finding.
+        ignore: kinds of finding that are never reported for this run.
     """
 
     def __init__(
@@ -47,15 +51,28 @@ class GradientMonitor(EngineCallback):
         group_by: str | Sequence[str] = (),
         clipped_norm: bool = True,
         graph: bool = True,
+        diagnose: bool = True,
+        ignore: str | Sequence[str] = (),
     ) -> None:
         super().__init__()
         self._options = monitor_options(
-            params, taps, exclude, every_n_steps, histogram_every_n_steps, signals, group_by, clipped_norm, graph
+            params,
+            taps,
+            exclude,
+            every_n_steps,
+            histogram_every_n_steps,
+            signals,
+            group_by,
+            clipped_norm,
+            graph,
+            diagnose,
+            ignore,
         )
         self._last = StepRecord(-1, {}, {})
 
     _client: Monitor | None
-    _results = ("_last",)
+    _findings: Sequence[Finding] = ()
+    _results = ("_last", "_findings")
 
     @property
     def latest(self) -> StepRecord:
@@ -64,6 +81,11 @@ class GradientMonitor(EngineCallback):
         On CUDA, reading this waits until the device has finished that step.
         """
         return self._client.publisher.latest if self._client else self._last
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong with the run so far, the same on every rank. It waits as `latest` does."""
+        return list(self._client.publisher.findings if self._client else self._findings)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
@@ -79,7 +101,7 @@ class GradientMonitor(EngineCallback):
     on_validation_start = on_train_epoch_end = on_train_end = _catch_up
 
     def _keep_results(self) -> None:
-        self._last = self.latest
+        self._last, self._findings = self.latest, self.findings
 
 
 class _ToLightning:

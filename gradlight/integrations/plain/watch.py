@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from gradlight.autograd._compat import in_backward
 from gradlight.autograd.module_hook import ModuleHook
 from gradlight.autograd.names import has_forward
+from gradlight.diagnosis.base import Finding
 from gradlight.engine.client import Client, OptimizerStep
 from gradlight.engine.engine import Engine
 from gradlight.guard.guard import Guard
@@ -108,6 +109,11 @@ class Watch:
     def latest(self) -> StepRecord:
         """As `GradientMonitor.latest`."""
         return self._monitor.publisher.latest
+
+    @property
+    def findings(self) -> list[Finding]:
+        """As `GradientMonitor.findings`."""
+        return list(self._monitor.publisher.findings)
 
     @property
     def incidents(self) -> list[Incident]:

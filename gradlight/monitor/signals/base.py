@@ -3,12 +3,13 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from gradlight.engine.engine import Engine
 from gradlight.monitor.labels import Labels
@@ -16,6 +17,9 @@ from gradlight.monitor.sample import HostSample, Sample
 from gradlight.monitor.signal import Signal
 from gradlight.stats.columns import NONFINITE
 from gradlight.stats.summary import Table
+
+if TYPE_CHECKING:
+    from gradlight.monitor.forward import Operation
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +34,22 @@ class Context:
     labels: Labels
     sample: Sample = field(default_factory=Sample)
     pending: Sample = field(default_factory=Sample)
+    strays: list[Tensor] = field(default_factory=list)  # parameters that get gradients, and are in no optimizer
 
 
 class BuiltInSignal(Signal):
-    """Lives for one run. The methods stand in the order of their moments."""
+    """Lives for one run. The methods stand in the order of their moments.
+
+    Attributes:
+        needs: other signals whose measurements it uses.
+        includes: other signals whose tags come with it.
+        families: of those tags of its own that a check-up writes too.
+    """
 
     name: str
+    needs: tuple[type["BuiltInSignal"], ...] = ()
+    includes: tuple[type["BuiltInSignal"], ...] = ()
+    families: tuple[str, ...] = ()
 
     def __init__(self, context: Context) -> None:
         self.context, self.loop, self.layout = context, context.engine.loop, context.engine.loop.layout
@@ -45,7 +59,16 @@ class BuiltInSignal(Signal):
         """Those that it needs during a sampled update. They must do their work through `safely`."""
         yield from ()
 
+    def begin_update(self) -> None:
+        pass
+
     def on_batch(self, batch: Any) -> None:
+        pass
+
+    def on_operation(self, operation: "Operation") -> None:
+        """With each layer, activation, attention and loss of the forward pass."""
+
+    def before_backward(self) -> None:
         pass
 
     def on_scaled_gradient(self, name: str, grad: Tensor) -> None:
@@ -57,11 +80,18 @@ class BuiltInSignal(Signal):
     def before_clipping(self, parameters: list[Tensor]) -> None:
         """With an optimizer's parameters, also if its step is then left out. Each comes once in an update."""
 
+    def on_step(self, optimizer: Optimizer) -> None:
+        """At the same moment, with the optimizer."""
+
     def end_update(self) -> None:
         pass
 
     def scalars(self, whole: HostSample) -> dict[str, float]:
         """The tags and values, from all ranks' samples. Runs on rank 0, on the publisher's thread."""
+        return {}
+
+    def checkup(self, whole: HostSample, ranks: list[HostSample]) -> dict[str, Any]:
+        """Its part of a check-up's note, as plain data. Runs where `scalars` does."""
         return {}
 
     def safely(self, function: Any, *arguments: Any) -> None:
@@ -87,3 +117,13 @@ def norms(table: Table[str]) -> dict[str, float]:
     """Each key's norm, or NaN if it has a non-finite element."""
     rows = zip(table.keys, table.norms.tolist(), table.rows[:, NONFINITE], strict=True)
     return {key: math.nan if bad else norm for key, norm, bad in rows}
+
+
+def section(**columns: Mapping[str, Any]) -> dict[str, Any]:
+    """A table for a check-up's note: `names`, and for each column a list with None where a name has no value."""
+    names = list(dict.fromkeys(name for column in columns.values() for name in column))
+    return {"names": names} | {key: [_short(column.get(name)) for name in names] for key, column in columns.items()}
+
+
+def _short(value: Any) -> Any:
+    return float(f"{value:.4g}") if isinstance(value, float) else value

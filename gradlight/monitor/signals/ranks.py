@@ -1,13 +1,14 @@
 """`rank_norm/REPLICA`: the norm of each replica's own gradient, before all-reduce."""
 
 import functools
+from typing import Any
 
 from torch import Tensor
 
 from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.units import unscale
 from gradlight.monitor.sample import HostSample
-from gradlight.monitor.signals.base import BuiltInSignal, Hooks, norms, trainable
+from gradlight.monitor.signals.base import BuiltInSignal, Hooks, norms, section, trainable
 from gradlight.stats.tally import Tally
 
 SHARDED = "sharded training never holds one replica's whole gradient"
@@ -34,6 +35,9 @@ class RankNorms(BuiltInSignal):
         for parameter in parameters:
             if parameter in self._own:
                 self.context.sample.tallies[self.family].extend(self._own.pop(parameter))
+
+    def checkup(self, whole: HostSample, ranks: list[HostSample]) -> dict[str, Any]:
+        return {"replicas": section(norm=norms(whole.table(self.family)))}
 
     def scalars(self, whole: HostSample) -> dict[str, float]:
         if self.layout.sharded:

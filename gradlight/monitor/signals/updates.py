@@ -7,7 +7,6 @@ from torch import Tensor
 
 from gradlight.engine.layout import local
 from gradlight.engine.optimizers import parameters_of
-from gradlight.monitor.labels import HIDDEN
 from gradlight.monitor.sample import HostSample
 from gradlight.monitor.signals.base import BuiltInSignal, Context, norms, trainable
 from gradlight.stats.memory import in_memory_order
@@ -28,15 +27,15 @@ class Updates(BuiltInSignal):
 
     def before_clipping(self, parameters: list[Tensor]) -> None:
         labels = self.context.labels
-        shown = [p for p in trainable(parameters) if p not in self._seen and labels[p] != HIDDEN]
-        self._seen.update(shown)
-        weights = self.layout.own_parts((p, p) for p in shown)
+        new = [p for p in trainable(parameters) if p not in self._seen]
+        self._seen.update(new)
+        weights = self.layout.own_parts((p, p) for p in new)
         self.context.sample.tallies["weight"].add((labels[p], weight) for p, weight in weights)
         everything = [p for optimizer in self.loop.optimizers for p in parameters_of(optimizer)]
-        limit = _limit([local(p).numel() for p in trainable(everything)])
+        limit = sample_limit([local(p).numel() for p in trainable(everything)])
         for parameter, weight in weights:
             if weight.layout is torch.strided and weight.numel():
-                stride = _stride(weight.numel(), limit)
+                stride = sample_stride(weight.numel(), limit)
                 self._before.append((parameter, stride, _every(weight, stride).clone()))
 
     before_closure = before_clipping
@@ -58,7 +57,7 @@ class Updates(BuiltInSignal):
         return {f"weight_norm/{name}": norm for name, norm in weights.items()} | ratios
 
 
-def _limit(sizes: list[int]) -> int:
+def sample_limit(sizes: list[int]) -> int:
     """The most values to copy of one tensor, such that the copies of all fit the budget."""
     left = BUDGET
     for done, size in enumerate(sorted(sizes)):
@@ -68,7 +67,7 @@ def _limit(sizes: list[int]) -> int:
     return BUDGET
 
 
-def _stride(size: int, limit: int) -> int:
+def sample_stride(size: int, limit: int) -> int:
     """A stride with no factor in common with the size visits all rows and columns alike."""
     stride = -(-size // limit)
     while math.gcd(stride, size) > 1:

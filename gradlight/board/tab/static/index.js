@@ -30,7 +30,7 @@ async function load(overview = loaded.overview) {
   if (turn !== newest) return;
   const views = Object.keys(overview.views);
   if (!views.includes(state.view)) state.view = overview.params > MANY_PARAMETERS ? "blocks" : views[0];
-  if (!overview.views[state.view]?.includes(state.statistic)) state.statistic = "norm";
+  if (!overview.views[state.view]?.includes(state.statistic)) state.statistic = overview.views[state.view]?.[0] ?? "norm";
   const { run, view, statistic, filter, from, to, layer: name } = state;
   const query = { run, view, statistic, filter, from, to, name, columns: page.map.columns };
   let [map, flow, layer] = [null, null, null];
@@ -64,7 +64,7 @@ function draw() {
   const drawable = Boolean(map?.values.length);
   page.map.canvas.hidden = page.legend.hidden = !drawable;
   page.status.textContent = drawable
-    ? `${map.names.length} ${VIEW_NAMES[state.view]} · ${overview.sampled} sampled steps${overview.loading ? " · reading…" : ""}`
+    ? `${map.names.length} ${Object.hasOwn(VIEW_NAMES, state.view) ? VIEW_NAMES[state.view] : `rows of ${state.view}`} · ${overview.sampled} sampled steps${overview.loading ? " · reading…" : ""}`
     : state.filter ? "No layer matches the filter." : "Waiting for the first sampled step.";
   if (drawable) {
     const shown = state.relative ? relative(map.values, map.firsts.length) : map.values;
@@ -78,12 +78,12 @@ function draw() {
 }
 
 // Goes to a finding's or an incident's place on the map.
-async function show({ kind, view, layers, steps, episode }) {
+async function show({ kind, view, row, layers, steps, episode }) {
   const statistic = kind === "underflow" ? "underflow_frac" : "norm";
   const { firsts } = loaded.map ?? { firsts: [] };
   const reach = firsts.length > 1 ? firsts[1] - firsts[0] : 0; // an incident may fall between two sampled steps
   const at = episode ? [steps[0], steps[0] + Math.max(reach - 1, 0)] : null;
-  const place = kind === "outlier_rank" ? { view: "replicas", layer: null } : { view, layer: layers[0] ?? null };
+  const place = kind === "outlier_rank" ? { view: "replicas", layer: null } : { view, layer: row ?? layers[0] ?? null };
   page.filter.value = "";
   await choose({ ...place, statistic, filter: "", from: null, to: null, at });
   page.map.reveal(state.layer);

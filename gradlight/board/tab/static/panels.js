@@ -11,12 +11,14 @@ function card(entry, title, show) {
   return element("button", { className: "card", onclick: () => show(entry) }, heading, entry.message);
 }
 
-export function findingsPanel({ findings, incidents, loading }, show) {
+export function findingsPanel({ findings, incidents, loading, sampled, not_checked }, show) {
   const cards = findings.map((finding) => card(finding, finding.layers[0] ?? "", show));
-  const none = loading ? note("Reading the run…") : note("✓ Nothing looks wrong with these gradients.", "good");
-  const recorded = incidents.map((each) => card({ ...each, steps: [each.step], episode: true }, `step ${each.step}`, show));
+  const none = loading ? note("Reading the run…") : sampled ? note("✓ Nothing looks wrong with these gradients.", "good") : note("No step has been sampled yet.");
+  const reasons = Map.groupBy(Object.entries(sampled ? not_checked : {}), ([, reason]) => reason);
+  const gaps = [...reasons].map(([reason, kinds]) => note(`Not checked: ${kinds.map(([kind]) => kind).join(", ")}, because ${reason}.`));
+  const recorded = incidents.map((each) => card({ ...each, steps: [each.step], episode: true }, `step ${each.step}${each.earlier ? ", from an earlier attempt" : ""}`, show));
   return [
-    section("findings", "Findings", ...(cards.length ? cards : [none])),
+    section("findings", "Findings", ...(cards.length ? cards : [none]), ...gaps),
     ...(recorded.length ? [section("incidents", "Incidents", ...recorded.slice(-20))] : []),
   ];
 }
@@ -30,7 +32,7 @@ export function replicasPanel({ replicas, firsts }, width) {
 export function layerPanel(name, layer, width) {
   if (!layer?.steps.length) return section("layer", "Layer", note("Click the map to see a layer's curves and histogram."));
   const { norm, abs_mean, abs_max, ...others } = Object.fromEntries(Object.entries(layer.curves).map(([s, v]) => [s, floats(v)]));
-  const figures = [curves("", abs_max ? { norm, abs_max, abs_mean } : { norm }, layer.steps, width)];
+  const figures = norm ? [curves("", abs_max ? { norm, abs_max, abs_mean } : { norm }, layer.steps, width)] : [];
   const { hist, log2 } = layer.histograms;
   if (hist) figures.push(histogram(`values at step ${hist.step}`, hist.buckets, width, (edge) => format(edge, 2)));
   if (log2) figures.push(histogram(`magnitudes at step ${log2.step}`, log2.buckets, width, (edge) => format(2 ** edge, 1)));

@@ -1,0 +1,40 @@
+"""A run's signals: those that the user chose, and those that check-ups need."""
+
+from collections.abc import Iterable, Iterator
+
+from gradlight.monitor.cadence import Plan
+from gradlight.monitor.checkup import PROBES
+from gradlight.monitor.checkup.strays import StrayGradients
+from gradlight.monitor.options import Options
+from gradlight.monitor.signal import Signal
+from gradlight.monitor.signals import SIGNALS
+from gradlight.monitor.signals.base import BuiltInSignal, Context
+
+
+class SignalSet:
+    """A built-in signal exists once, however many want it."""
+
+    def __init__(self, context: Context, options: Options) -> None:
+        self._context, self._made = context, dict[type[BuiltInSignal], BuiltInSignal]()
+        self.chosen = [self._one(SIGNALS[each]) if isinstance(each, str) else each for each in options.signals]
+        self.chosen += [self._one(kind) for each in tuple(self._made.values()) for kind in each.includes]
+        self.of_checkups = [self._one(kind) for kind in PROBES] if options.diagnose else []
+        needed = [self._one(kind) for each in self.chosen if isinstance(each, BuiltInSignal) for kind in each.needs]
+        self._of_samples = [*needed, *self.chosen, *([self._one(StrayGradients)] if options.diagnose else [])]
+
+    def _one(self, kind: type[BuiltInSignal]) -> BuiltInSignal:
+        if kind not in self._made:
+            self._made[kind] = kind(self._context)
+        return self._made[kind]
+
+    def active(self, plan: Plan) -> list[Signal]:
+        wanted = [*(self._of_samples if plan.sampled else ()), *(self.of_checkups if plan.checkup else ())]
+        return list({id(signal): signal for signal in wanted}.values())
+
+    def rows_of(self, tags: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """The family and the name of those tags that are a built-in signal's own."""
+        families = {family for signal in self._made.values() for family in signal.families}
+        for tag in tags:
+            head, _, name = tag.partition("/")
+            if (family := head.partition("_")[0]) in families:
+                yield family, name
