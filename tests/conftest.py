@@ -10,6 +10,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    torch.set_num_threads(1)  # the models are tiny, and threads that wait for each other crawl on a busy machine
     cache = tempfile.TemporaryDirectory(prefix="gradlight-tests-")
     config.add_cleanup(cache.cleanup)
     # Hugging Face's cache follows XDG_CACHE_HOME too, and the user's models should stay in reach.

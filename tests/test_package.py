@@ -7,22 +7,29 @@ import re
 import shutil
 import subprocess
 import sys
+from argparse import ArgumentParser
 from pathlib import Path
 
+import lightning.pytorch as pl
 import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
 
 import gradlight as gl
 from gradlight.cli.program import CONF
 from tests.cli.program import ROOT, TINY, started
 
 PACKAGE = ROOT / "gradlight"
-LAYERS = ["board", "stats", "autograd", "rules", "comm", "training", "recipes", "cli"]
-LOWEST_USER = {
-    "torch": "stats",
-    "lightning": "training",
-    "pytorch_lightning": "training",
-    "hydra": "cli",
-    "omegaconf": "cli",
+LAYERS = [
+    *("events", "diagnosis", "board", "stats", "autograd", "rules", "comm", "engine", "guard", "monitor"),
+    *("integrations", "training", "recipes", "cli"),
+]
+ONLY_IN = {  # the folders that may import these libraries
+    "lightning": ("integrations/lightning", "recipes", "cli"),
+    "pytorch_lightning": ("integrations/lightning",),
+    "transformers": ("integrations", "recipes"),
+    "hydra": ("cli",),
+    "omegaconf": ("cli",),
 }
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.stem.startswith("__") or path.parent != PACKAGE]
 
@@ -39,29 +46,62 @@ def test_imports_point_down():
     for path in SOURCES:
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for top, *inner in imports(path):
-            needs = inner[0] if top == "gradlight" and inner else LOWEST_USER.get(top, "board")
+            needs = inner[0] if top == "gradlight" and inner else "stats" if top == "torch" else "events"
             assert LAYERS.index(needs) <= LAYERS.index(layer), f"{path} imports {top} {inner}"
+            assert path.relative_to(PACKAGE).as_posix().startswith(ONLY_IN.get(top, "")), f"{path} imports {top}"
             if top == "gradlight":
                 assert needs == "recipes" or not inner if layer == "recipes" else inner, f"{path} imports {inner}"
 
 
-def test_private_attributes_of_other_libraries_are_used_in_compat_files_only():
-    trees = {path: ast.parse(path.read_text()) for path in SOURCES}
-    nodes = [node for tree in trees.values() for node in ast.walk(tree)]
-    ours = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-    ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    ours |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    for path, tree in trees.items():
-        used = {
-            node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and re.match("_[A-Za-z]", node.attr)
+def foreign_private_names(sources):
+    """Private names that a source uses or overrides, and that are not gradlight's own.
+
+    Assigning to a name does not make it ours unless that is done on `self`, and never if torch's, Lightning's or
+    argparse's classes have it.
+    """
+    trees = {path: list(ast.walk(ast.parse(text))) for path, text in sources.items()}
+    theirs = {
+        name
+        for value in (
+            torch.ones(1),
+            torch.optim.SGD([torch.ones(1)]),
+            pl.LightningModule(),
+            DDPStrategy(),
+            ArgumentParser(),
+        )
+        for name in dir(value)
+    }
+    ours = set()
+    for node in (node for nodes in trees.values() for node in nodes):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            ours.add(node.attr)
+        elif isinstance(node, ast.ClassDef):
+            ours |= {part.name for part in node.body if isinstance(part, ast.FunctionDef)}
+            ours |= {part.target.id for part in node.body if isinstance(part, ast.AnnAssign)}
+    for path, nodes in trees.items():
+        on_others = {n.attr for n in nodes if isinstance(n, ast.Attribute) and ast.unparse(n.value) != "self"}
+        methods = {
+            part.name
+            for n in nodes
+            if isinstance(n, ast.ClassDef) and n.bases
+            for part in n.body
+            if isinstance(part, ast.FunctionDef)
         }
-        assert path.name == "_compat.py" or used - {"_getframe", "_exit"} <= ours, path
+        used = (on_others - ours - {"_getframe", "_exit", "_replace", "_asdict"}) | ((on_others | methods) & theirs)
+        yield from ((Path(path).name, name) for name in used if re.match("_[A-Za-z]", name))
+
+
+def test_private_attributes_of_other_libraries_are_used_in_compat_files_only():
+    found = foreign_private_names({path: path.read_text() for path in SOURCES})
+    assert [(file, name) for file, name in found if file != "_compat.py"] == []
+    planted = "state._metadata = {}\nclass Own(Module):\n    def _apply(self): self._grad = tensor._grad"
+    assert {name for _, name in foreign_private_names({"planted.py": planted})} == {"_metadata", "_apply", "_grad"}
 
 
 def test_every_name_is_lazy_and_visible_to_type_checkers():
     declared = {parts[-1] for parts in imports(PACKAGE / "__init__.py") if parts[0] == "gradlight"}
     assert declared == set(gl.__all__) == set(dir(gl))
-    code = "import sys, gradlight; gradlight.read, gradlight.include_dir; assert 'torch' not in sys.modules"
+    code = "import sys, gradlight; gradlight.read, gradlight.findings, gradlight.include_dir; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -81,6 +121,7 @@ def public_interface():
     names |= {f"rules.{name}": getattr(gl.rules, name) for name in gl.rules.__all__}
     names |= {f"scope.{name}": getattr(Scope, name) for name in ("join", "grad", "relay")}
     names |= {f"PipelineModule.{name}": getattr(gl.PipelineModule, name) for name in ("layers", "split_batch", "loss")}
+    names |= {f"Signal.{name}": getattr(gl.Signal, name) for name in vars(gl.Signal) if not name.startswith("_")}
     yield from (signature(name, value) for name, value in names.items())
     for file in sorted(CONF.rglob("*.yaml")):
         keys = flattened(OmegaConf.to_container(OmegaConf.load(file)))

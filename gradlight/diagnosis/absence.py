@@ -63,7 +63,10 @@ def unused(sampled: Sampled) -> list[Finding]:
     late &= trainable[np.isin(steps, sampled.checkups.steps[-1:])].any(0)  # one that has been frozen is no fault
     never = np.array([name not in sampled.gradients.counts for name in names], bool)
     found = []
-    for run in _runs(sampled, names, never | late):
+    # A cut in one block may skip a parameter that the residual path still reaches.
+    runs, block_of = _runs(sampled, names, never | late), sampled.gradients.block_of
+    for _, parts in itertools.groupby(runs, key=lambda run: (block_of(run[-1]), since[names.index(run[-1])])):
+        run = [name for part in parts for name in part]
         layers = [name for name in sampled.siblings(run[-1]) if name in run]
         when = steps[since[names.index(run[-1])] :]
         what = (

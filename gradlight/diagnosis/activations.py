@@ -163,7 +163,7 @@ def dead_units(sampled: Sampled, checkups: Checkups) -> list[Finding]:
     others = f", as in {flags.sum() - 1} later layers" if flags.sum() > 1 else ""
     what = (
         f"{shares[-1, first]:.0%} of the {sizes[first]:.0f} units of {names[first]} never fire in {during(steps)}{others}, "
-        "so they get no gradient."
+        "so they get next to no gradient."
     )
     remedy = f"Check the bias and initialisation of {fed_by or 'the layer before'}, lower the learning rate, or use a leaky activation."
     evidence = {"share": shares[-1, first], "units": int(sizes[first])}

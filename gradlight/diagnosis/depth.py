@@ -9,6 +9,7 @@ import numpy as np
 from gradlight.diagnosis.base import Finding, Sampled, during, finding, span
 
 DECADES = 3.0
+LEAST_UPDATES = 20  # while the run trains. The first ones say little of a model that starts at zero.
 AGAINST = 0.25  # how much of the change may be undone along the way
 
 _ADVICE = {
@@ -48,7 +49,7 @@ def _change(series: dict[str, float], cliff: bool) -> float:
 
 def _trend(sampled: Sampled, kind: str) -> list[Finding]:
     sampled.need_gradients()
-    if not sampled.final and len(sampled.steps) < 3:  # the first steps say little of a model that starts at zero
+    if not sampled.final and (len(sampled.steps) < 3 or np.ptp(sampled.steps) < LEAST_UPDATES):
         return []
     changes = [(_change(series, cliff), series) for series, cliff in _series(sampled)]
     change, series = max(changes, key=lambda each: abs(each[0]), default=(0.0, {}))

@@ -15,15 +15,20 @@ NEGLIGIBLE = 1e-4  # of the model's root-mean-square gradient. Below it lie the 
 LARGE_RATIO = 0.25  # of a typical weight matrix, moved in one update
 RUNAWAY = {"weights": 5.0, "activations": 300.0, "loss": 10.0}  # times their size at the start
 SLOW_RATIO = {"untrained": 5e-4, "unknown": 2e-6}
-SLOW_UPDATES = 250  # that a run gets to leave a plateau, unless its updates are a hundred times smaller still
+SLOW_UPDATES = {"training": 200, "ended": 75}  # that a run gets to leave a plateau, unless its updates are far smaller
 FLAT = 0.9  # of the first loss
 EPSILON_SHARE = 0.9
+
+
+def _weight_sizes(checkups: Checkups) -> Any:
+    """Their norms, and at least half of a usual initialisation's. Weights that start far smaller may well grow."""
+    return np.maximum(checkups.known("params", "weight"), checkups.known("params", "size") ** 0.25 / 3**0.5 / 2)
 
 
 def _ratios(checkups: Checkups) -> Any:
     """Each weight matrix's update over its size. Those that start at zero, such as adapters, are left out."""
     weights, matrix = checkups.known("params", "weight"), checkups.grid("params", "matrix").values.max(0) == 1
-    ratios = checkups.known("params", "update") / weights
+    ratios = checkups.known("params", "update") / _weight_sizes(checkups)
     return np.where(matrix & (weights[0] != 0) & (checkups.known("params", "grad") > 0), ratios, np.nan)
 
 
@@ -101,7 +106,7 @@ def no_update(sampled: Sampled) -> list[Finding]:
 
 def large_updates(sampled: Sampled) -> list[Finding]:
     checkups = sampled.need("params")
-    ratios, weights, names = _ratios(checkups), checkups.known("params", "weight"), checkups.names("params")
+    ratios, weights, names = _ratios(checkups), _weight_sizes(checkups), checkups.names("params")
     typical = np.nan_to_num(median(ratios))
     grown = np.where(np.isnan(ratios).all(0), np.nan, weights / weights[0])
     sizes, losses = checkups.known("layers", "size"), checkups.series("recent_loss")
@@ -112,7 +117,9 @@ def large_updates(sampled: Sampled) -> list[Finding]:
     }
     worst = max(growth, key=lambda key: growth[key] / RUNAWAY[key])
     blew_up = len(sampled.gradients.run.checkups()) > len(checkups)
-    if typical.max() < LARGE_RATIO and growth["weights"] < RUNAWAY["weights"] ** 2:
+    # The largest updates may have come between two check-ups.
+    diverged = growth["weights"] > RUNAWAY["weights"] and (blew_up or growth["loss"] > RUNAWAY["loss"])
+    if typical.max() < LARGE_RATIO and not diverged:
         return []
     if growth[worst] < RUNAWAY[worst] and not blew_up:
         return []
@@ -150,7 +157,7 @@ def slow_updates(sampled: Sampled) -> list[Finding]:
         and (against_guessing > 0.8 if np.isfinite(against_guessing) else tails < 0.6)
     )
     limit = SLOW_RATIO["untrained" if untrained else "unknown"]
-    if checkups.span < SLOW_UPDATES:
+    if checkups.span < SLOW_UPDATES["ended" if sampled.final else "training"]:
         limit /= 100
     flat = abs(last - first) < (1 - FLAT) * abs(first)
     settled = against_guessing < 0.5 or np.nanmax(typical, initial=0) > 10 * limit or checkups.steps[0] > 0

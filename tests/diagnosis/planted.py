@@ -39,7 +39,7 @@ def vanishing(folder):
 
 
 def exploding(folder):
-    fit(folder, stack(nn.Identity, 8, gain=4), factor=1e-12)
+    fit(folder, stack(nn.Identity, 8, gain=1), gl.GradientRules({"type:Linear": gl.rules.Scale(4)}), factor=1e-5)
 
 
 def dead(folder):
@@ -70,4 +70,6 @@ def always_clipped(folder):
 
 
 def outlier_rank(rank, folder):
-    fit(folder, stack(), target=30 if rank == 2 else 1, strategy="ddp")
+    net = stack()
+    torch.manual_seed(rank)
+    fit(folder, net, target=30 if rank == 2 else 1, strategy="ddp")

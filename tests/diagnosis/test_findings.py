@@ -69,7 +69,7 @@ def test_an_incident_between_sampled_steps_is_found(tmp_path):
         log_every_n_steps=10,
     )
     (finding,) = findings(tmp_path)
-    assert (finding.kind, finding.steps) == ("spike", [13]) and "gradlight replay" in finding.message
+    assert (finding.kind, finding.steps) == ("spike", [13]) and "gl.replay(" in finding.remedy
 
 
 def test_a_scalers_routine_overflows_are_not_a_finding_but_endless_ones_are(tmp_path):
@@ -104,7 +104,8 @@ def test_the_report_needs_no_torch_and_keeps_names_as_text(tmp_path, capsys):
     done = subprocess.run([sys.executable, "-c", code, "report", tmp_path, "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (finding,) = json.loads(done.stdout)["findings"]
-    assert set(finding) == {"kind", "layers", "steps", "message"} and finding["layers"][0] == f"named.{name}.weight"
+    assert set(finding) == {"kind", "layers", "steps", "message", "evidence", "remedy", "certain"}
+    assert finding["layers"][0] == f"named.{name}.weight"
     report.main([str(tmp_path)])
     printed = capsys.readouterr().out
     assert "\x1b" not in printed and printed.count(r"named.[red]a\x1b[2J") >= 2

@@ -119,6 +119,7 @@ def assert_right(setup, folder, ranks):
     # A replica's own gradient of a weight that is tied across stages is seen in its parts.
     ignore = ("epoch", "rank_norm") if setup.stages > 1 else ("epoch",)
     ignore += ("train/loss",) * (setup.none_at is not None)  # Lightning repeats the last value there
+    ignore += ("adam_", "overview/update_norm")  # a check-up's, which have tests of their own
     expected.assert_in(gl.read(folder), rel, ignore)
     for own in ranks:
         torch.testing.assert_close(

@@ -12,6 +12,7 @@ from gradlight.autograd.names import unwrapped
 from gradlight.engine.loop import Loop
 from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.units import enabled
+from gradlight.guard.incident import Incident
 from gradlight.integrations.plain.layout import find_spread
 
 AUTOCAST = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
@@ -34,8 +35,11 @@ def as_module(model: nn.Module | Mapping[str, nn.Module]) -> nn.Module:
 
 
 class PlainLoop(Loop):
-    """Attributes:
-    autocast: the dtype that the model was last seen to run under.
+    """Construction is collective.
+
+    Attributes:
+        autocast: the dtype that the model was last seen to run under.
+        incidents: the guard's, for the error that ends a run.
     """
 
     def __init__(
@@ -59,6 +63,7 @@ class PlainLoop(Loop):
         if prefix:
             self.model = nn.ModuleDict({prefix: self.model})
         self.autocast: torch.dtype | None = None
+        self.incidents: list[Incident] = []
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
@@ -101,4 +106,5 @@ class PlainLoop(Loop):
         return f"gl.replay({path!r}, model, step=lambda model, batch: loss)"
 
     def stop(self, reason: str) -> None:
-        raise GuardStop(reason)
+        kept = [incident.path for incident in self.incidents if incident.path][-1:]
+        raise GuardStop(" ".join([reason, *(f"The last incident is in {path}" for path in kept)]))

@@ -76,7 +76,7 @@ class Watch:
         self._names_batches = self._closed = False
         self._first_called: nn.Module | None = None
         self._monitor = Monitor(self._engine, options, EVERY_N_STEPS)
-        self._guard = Guard(self._engine, policy, {}, []) if policy else None
+        self._guard = Guard(self._engine, policy, {}, loop.incidents) if policy else None
         self._engine.clients.append(_ScalerCheck(self._engine))
         for module in _outermost(loop.model):
             self._hooks.enter_context(ModuleHook(module, functools.partial(self._before_forward, module), before=True))

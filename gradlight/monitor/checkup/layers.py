@@ -44,6 +44,11 @@ class Layers(BuiltInSignal):
                 mean={name: s.mean for name, s in inputs.items()},
                 largest={name: s.abs_max for name, s in inputs.items()},
             ),
-            # The mean magnitude, which the few huge features of a pretrained transformer hardly move.
-            "layers": section(size={name: math.nan if s.nonfinite else s.abs_mean for name, s in outputs.items()}),
+            # A few huge features hardly move the mean magnitude, and an offset leaves the spread as it is.
+            "layers": section(
+                size={
+                    name: math.nan if s.nonfinite else min(s.abs_mean, s.std or s.abs_mean)
+                    for name, s in outputs.items()
+                }
+            ),
         }

@@ -53,6 +53,7 @@ class StrayGradients(BuiltInSignal):
 
     def begin_update(self) -> None:
         self._before: dict[Tensor, Tensor | None] | None = None
+        self._unscale: float | Tensor = 1.0
 
     def before_backward(self) -> None:
         strays = self.context.strays
