@@ -1,6 +1,5 @@
 """A corpus as one run of bytes that is read in windows, and never held in memory."""
 
-import codecs
 import contextlib
 import hashlib
 import logging
@@ -16,7 +15,7 @@ from gradlight.recipes.text import BinaryFile, read_text
 
 log = logging.getLogger(__name__)
 
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 
 
 def builtin_text() -> bytes:
@@ -86,9 +85,9 @@ class Corpus:
     def __init__(self, path: str | os.PathLike[str] | None, encoding: str | None = None) -> None:
         if encoding is not None:
             try:
-                codecs.lookup(encoding)
+                "a".encode(encoding)
             except LookupError:
-                raise ValueError(f"there is no encoding named {encoding!r}.") from None
+                raise ValueError(f"there is no text encoding named {encoding!r}.") from None
         pieces: Iterable[bytes]
         if path is None:
             self.name, pieces = "the built-in text", [builtin_text()]

@@ -2,16 +2,15 @@
 
 import codecs
 import io
+import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+import charset_normalizer
+
 PIECE = 1 << 20
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_SAMPLE = 4096
 _CONTROL = bytes(set(range(32)) - set(b"\t\n\r\f\v\b\a\x1a\x1b"))
 
 
@@ -19,29 +18,55 @@ class BinaryFile(ValueError):
     pass
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: the spaces, digits and line ends of any language put zeros in every other byte.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 32, 8 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
 def _looks_binary(data: bytes) -> bool:
     return b"\0" in data or len(data) - len(data.translate(None, _CONTROL)) > len(data) // 20
 
 
-def read_text(path: Path, encoding: str | None = None) -> Iterator[bytes]:
-    """The file as UTF-8 with Unix line ends and no byte-order mark."""
+def _wide_encoding(sample: bytes) -> str | None:
+    """The UTF-16 or UTF-32 that the sample is in. Code pages are never guessed, as a wrong guess would be silent."""
+    candidates = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in sample else [])]
+    # A sample that ends inside a character does not decode, and a corpus may look as untidy as it likes.
+    matches = [
+        match
+        for part in dict.fromkeys([sample, sample[: _SAMPLE - 2]])
+        for match in charset_normalizer.from_bytes(part, cp_isolation=candidates, threshold=math.inf)
+    ]
+
+    def evidence(match: charset_normalizer.CharsetMatch) -> float:
+        # Nearly any bytes decode as UTF-16, to Chinese. Text in any language has spaces, digits and line ends.
+        if match.bom:
+            return math.inf
+        text = str(match)
+        return 0 if _looks_binary(text.encode()) else len(text.encode("latin-1", "ignore")) / max(len(text), 1)
+
+    best = max(matches, key=evidence, default=None)
+    return codecs.lookup(best.encoding).name if best is not None and evidence(best) > 1 / 16 else None
+
+
+def _narrow_encoding(path: Path, named: str) -> str:
+    """UTF-8 if all of the file is, and else the encoding that the user named."""
+    decoder, only_ascii = codecs.getincrementaldecoder("utf-8")(), True
     with path.open("rb") as raw:
-        head = raw.read(4096)
+        try:
+            for piece in iter(partial(raw.read, PIECE), b""):
+                only_ascii &= decoder.decode(piece).isascii()
+            decoder.decode(b"", final=True)
+        except UnicodeError:
+            return named
+    # An encoding that extends ASCII may do so with ASCII bytes alone, as ISO-2022 does.
+    return named if only_ascii and "a".encode(named) == b"a" else "utf-8"
+
+
+def read_text(path: Path, encoding: str | None = None) -> Iterator[bytes]:
+    """The file as UTF-8 with Unix line ends and no byte-order mark. `encoding` is for a file that is not Unicode."""
+    with path.open("rb") as raw:
+        sample = raw.read(_SAMPLE)
         raw.seek(0)
-        guessed = _encoding(head)
-        chosen = encoding if encoding and guessed == "utf-8" else guessed
-        if _looks_binary(head.decode(chosen, "replace").encode()):
+        chosen = _wide_encoding(sample)
+        if chosen is None and encoding:
+            chosen = encoding if _looks_binary(sample) else _narrow_encoding(path, encoding)
+        chosen = chosen or "utf-8"
+        if _looks_binary(sample.decode(chosen, "replace").encode()):
             raise BinaryFile(f"{path} is not a text file.")
         text = io.TextIOWrapper(raw, chosen)
         try:

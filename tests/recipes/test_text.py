@@ -55,6 +55,7 @@ def test_a_folder_is_joined_in_order_without_hidden_or_binary_files(tmp_path, ca
         (codecs.BOM_UTF8, "is empty"),
         (bytes(range(256)) * 9, "not a text file"),
         (b"fine at first\n" * 1000 + bytes(5000), "not a text file"),
+        (b"a stray zero\0is no sign of UTF-16." + b"  " * 40, "not a text file"),
         (b"too short", "too short: it has 9 bytes.*needs 258"),
         ("café ".encode("cp1252") * 99, "not utf-8 text.*data.encoding=cp1252"),
     ],
@@ -73,10 +74,32 @@ def test_a_named_encoding(tmp_path):
     assert content(tmp_path / "a", encoding="cp1252") == "café\n".encode()
 
 
-def test_memory_does_not_grow_with_the_corpus(tmp_path):
+@pytest.mark.parametrize("named", ["cp1252", "utf-16-le", "iso2022_jp"])
+def test_a_named_encoding_is_only_for_the_files_that_are_not_unicode(tmp_path, named):
+    word = "très" if named == "cp1252" else "世界"
+    texts = [word, "plain\n" * 2000 + word]  # in the second, nothing tells the encoding until the end
+    files = [(each, encoding) for each in texts for encoding in ("utf-8", "utf-8-sig", "utf-16", named)]
+    for place, (each, encoding) in enumerate([*files, ("only ASCII", "ascii")]):
+        (tmp_path / str(place)).write_bytes(each.encode(encoding))
+    assert content(tmp_path, encoding=named).decode() == "\n".join([*(each for each, _ in files), "only ASCII"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "clean",
+    ["hi", "!@#$%^&*()\n" * 9, "\x1b[31mred\x1b[0m\n" * 9, *(" " * shift + "🌍🌍 🌍🌍 " * 900 for shift in range(4))],
+    ids=["short", "symbols", "colours", *(f"cut in a character {shift}" for shift in range(4))],
+)
+def test_short_and_untidy_text_is_text(tmp_path, encoding, clean):
+    (tmp_path / "a").write_bytes(clean.encode(encoding))
+    assert content(tmp_path / "a").decode() == clean
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1252"])
+def test_memory_does_not_grow_with_the_corpus(tmp_path, encoding):
     (tmp_path / "large").write_bytes(b"a line of text\r\n" * 4_000_000)
     tracemalloc.start()
-    data = TextData(tmp_path / "large")
+    data = TextData(tmp_path / "large", encoding=encoding)
     data.setup("fit")
     next(iter(data.train_dataloader()))
     peak = tracemalloc.get_traced_memory()[1]
