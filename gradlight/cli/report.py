@@ -78,7 +78,11 @@ def show(gradients: Gradients, findings: list[Finding], most_rows: int | None = 
     console.print()
     for finding in findings:
         console.print(Text.assemble((finding.kind, "bold red"), ": ", printable(finding.message)), soft_wrap=True)
-    if not findings:
+    for sentence in gradients.run.damage:
+        console.print(Text.assemble(("warning", "bold yellow"), ": ", printable(sentence)), soft_wrap=True)
+    if not findings and gradients.run.damage:
+        console.print("Nothing was found in the part that could be read.")
+    elif not findings:
         console.print("No findings.", style="green")
 
 
@@ -91,17 +95,18 @@ def show_if_any(folder: os.PathLike[str]) -> None:
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("gradlight report", description="Prints what is wrong with a run's gradients.")
     parser.add_argument("run", help="a run's folder, or a folder with one run below it")
-    parser.add_argument("--json", action="store_true", help="print an object with `findings` and `layers`")
+    parser.add_argument("--json", action="store_true", help="print an object with `findings`, `damage` and `layers`")
     options = parser.parse_args(arguments)
     gradients = Gradients(Run.find(options.run))
+    damage = gradients.run.damage
     if not gradients:
-        raise UsageError(
-            f"{options.run} has event files, but no gradlight data. Add gl.GradientMonitor() to the Trainer."
-        )
+        cause = " ".join(damage) or "Add gl.GradientMonitor() to the Trainer."
+        raise UsageError(f"{options.run} has event files, but no gradlight data. {cause}")
     if options.json:
         findings = [dataclasses.asdict(finding) for finding in find(gradients)]
         layers = [{"name": name, "norm": _numbers(norms)} for name, norms in _rows(gradients)]
-        print(json.dumps({"run": gradients.run.folder, "findings": findings, "layers": layers}, indent=2))
+        result = {"run": gradients.run.folder, "findings": findings, "damage": damage, "layers": layers}
+        print(json.dumps(result, indent=2))
     else:
         show(gradients, find(gradients))
     return 0

@@ -5,6 +5,7 @@ Protobuf messages merge when their bytes are joined, so an event is built by joi
 
 import functools
 import json
+import re
 import struct
 import time
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from gradlight.events import tags
 
 _SUMMARY_FIELD = b"\x2a"  # Event.summary: field 5, length-delimited
+_HEAD = re.compile(rb"(?=((?!\0{4}).{4}\0{4}.{4}))", re.DOTALL)  # a length from 1 to 2**32 - 1, and its checksum
 
 
 def _checksum(data: bytes) -> bytes:
@@ -31,14 +33,36 @@ def record(event: bytes) -> bytes:
     return b"".join([length, _checksum(length), event, _checksum(event)])
 
 
+def _is_head(head: bytes) -> bool:
+    return _checksum(head[:8]) == head[8:]
+
+
+def _skip_damage(file: IO[bytes], start: int) -> int:
+    """Moves to the first record after `start`, or to where one may yet be written. Returns the distance."""
+    at = start + 1
+    while True:
+        file.seek(at)
+        window = file.read(1 << 20)
+        found = next((match.start() for match in _HEAD.finditer(window) if _is_head(match[1])), None)
+        if found is not None or len(window) < 12:
+            file.seek(at := at + (found or 0))
+            return at - start
+        at += len(window) - 11
+
+
 def records(file: IO[bytes]) -> Iterator[tuple[bytes | None, int]]:
-    """Each record's event, or None if it is damaged, and its size. Stops at a record that is cut off."""
-    while len(head := file.read(12)) == 12 and _checksum(head[:8]) == head[8:]:
-        (length,) = struct.unpack("<Q", head[:8])
-        event, checksum = file.read(length), file.read(4)
-        if len(checksum) < 4:
-            return
-        yield (event if _checksum(event) == checksum else None), length + 16
+    """Each record's event, or None for a damaged stretch, and its size. Stops at a last record that is cut off."""
+    while len(head := file.read(12)) == 12:
+        start = file.tell() - 12
+        if _is_head(head):
+            (length,) = struct.unpack("<Q", head[:8])
+            event, checksum = file.read(length), file.read(4)
+            if len(checksum) < 4:
+                return
+            if _checksum(event) == checksum:
+                yield event, length + 16
+                continue
+        yield None, _skip_damage(file, start)
 
 
 def event(step: int = 0, summary: bytes = b"", **fields: Any) -> bytes:

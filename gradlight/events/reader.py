@@ -1,6 +1,7 @@
 """Reads a run's event files, all points of them, while the run goes on or after it."""
 
 import json
+import logging
 import os
 import posixpath
 import time
@@ -38,6 +39,7 @@ class _File:
 
     def __init__(self) -> None:
         self.offset = 0
+        self.damaged = 0  # bytes
         self.started = float("inf")
         self.blocks: dict[tuple[str, ...], _Block] = defaultdict(_Block)
         self.histograms: dict[str, list[tuple[int, int]]] = defaultdict(list)  # (step, record's offset)
@@ -152,13 +154,25 @@ class Run:
                 )
         return grew
 
+    @property
+    def damage(self) -> list[str]:
+        """One sentence for each damaged file. A last record that is only cut off, as after a kill, is no damage."""
+        return [
+            f"{posixpath.basename(name)} is damaged: {file.damaged} of its bytes could not be read, so some points "
+            "are missing."
+            for name, file in self._files.items()
+            if file.damaged
+        ]
+
     def _read(self, name: str, file: _File) -> bool:
         before = file.offset
         with self._system.open(name, "rb") as stream:
             stream.seek(file.offset)
             for data, size in encoding.records(stream):
                 try:
-                    if data is not None:
+                    if data is None:
+                        file.damaged += size
+                    else:
                         file.add(data)
                 except DecodeError as error:
                     raise ValueError(f"{name} holds records that are not TensorBoard events.") from error
@@ -256,4 +270,6 @@ def read(run: str | os.PathLike[str], *, histograms: bool = False) -> dict[str, 
     shape (steps, buckets, 3), each bucket being (left edge, right edge, count), padded with zeros.
     """
     found = Run.find(run)
+    for sentence in found.damage:
+        logging.getLogger(__name__).warning("gradlight: %s", sentence)
     return found.curves() | (found.histograms() if histograms else {})

@@ -1,3 +1,4 @@
+import io
 import threading
 import time
 
@@ -68,6 +69,39 @@ def test_a_file_cut_anywhere_or_damaged_gives_its_whole_records(tmp_path):
     middle = len(whole) // 2
     file.write_bytes(whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :])
     assert gl.read(tmp_path)[NAMES[0]][0].tolist() == [0, 2]
+
+
+def test_damage_anywhere_costs_only_its_records_and_is_named(tmp_path, caplog):
+    write(tmp_path, range(5), names=("x",))
+    (file,) = tmp_path.iterdir()
+    whole = file.read_bytes()
+    ends = np.cumsum([size for _, size in encoding.records(io.BytesIO(whole))])  # the first record holds no step
+    for at in range(len(whole)):
+        others = [step for step in range(5) if not ends[step] <= at < ends[step + 1]]
+        file.write_bytes(whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :])
+        run = Run(tmp_path)
+        assert run.curves()["x"][0].tolist() == others and f"{file.name} is damaged" in run.damage[0]
+    for filler in (b"", bytes(3 << 20), np.random.default_rng(0).bytes((1 << 20) - 25)):
+        file.write_bytes(whole[: ends[1] + 20] + filler + whole[ends[2] :])
+        assert gl.read(tmp_path)["x"][0].tolist() == [0, 2, 3, 4]
+    assert caplog.text.count("is damaged") == 3
+    file.write_bytes(whole[:-3])
+    assert Run(tmp_path).damage == []
+
+
+def test_a_growing_file_is_followed_past_its_damage(tmp_path):
+    write(tmp_path, range(3), names=("x",))
+    (file,) = tmp_path.iterdir()
+    whole = file.read_bytes()
+    whole = whole[:-100] + bytes(30) + whole[-70:]
+    expected = None
+    for cut in reversed(range(len(whole) + 1)):
+        file.write_bytes(whole[:cut])
+        run = Run(tmp_path)
+        file.write_bytes(whole)
+        run.refresh()
+        expected = expected or run.damage
+        assert run.curves()["x"][0].tolist() == [2] and run.damage == expected != []
 
 
 def test_finding_the_run(tmp_path):
