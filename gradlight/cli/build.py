@@ -9,12 +9,13 @@ from typing import Any
 import hydra
 import lightning.pytorch as pl
 from hydra.errors import InstantiationException
-from lightning.pytorch.plugins import environments
+from lightning.pytorch.plugins import CheckpointIO, environments
 from omegaconf import DictConfig, OmegaConf
 
 from gradlight import rules as built_in
 from gradlight.cli.errors import UsageError
 from gradlight.cli.job import Job
+from gradlight.cli.saving import WholeCheckpoints
 from gradlight.comm.grid import check_grid
 from gradlight.integrations.lightning.rules import GradientRules
 from gradlight.integrations.lightning.strategy import GridStrategy, check_module
@@ -46,10 +47,7 @@ def group(config: DictConfig, name: str) -> list[Any]:
 
 
 def model_and_data(config: DictConfig) -> tuple[pl.LightningModule, pl.LightningDataModule | None]:
-    if type(config.seed) is int and 0 <= config.seed < 1 << 32:
-        pl.seed_everything(config.seed, workers=True, verbose=False)
-    else:
-        raise UsageError(f"seed must be an integer from 0 to 2**32 - 1, but is {config.seed!r}.")
+    pl.seed_everything(config.seed, workers=True, verbose=False)
     model = instantiate(config.get("model"), "model")
     if not isinstance(model, pl.LightningModule):
         raise UsageError(f"model must be a lightning.pytorch.LightningModule, but is {type(model).__name__}.")
@@ -72,9 +70,6 @@ def check_layout(config: DictConfig, ranks: int) -> None:
 
 def trainer(job: Job, callbacks: Iterable[pl.Callback], **options: Any) -> pl.Trainer:
     config, grid = job.config, grid_strategy(job.config)
-    for key in ("accumulate_grad_batches", "val_check_interval"):  # Lightning divides by these, unchecked
-        if isinstance(value := config.trainer.get(key), int | float) and value <= 0:
-            raise UsageError(f"trainer.{key} must be positive, but is {value}.")
     several = job.per_node * config.trainer.num_nodes > 1
     if config.trainer.strategy == "grid" or (config.trainer.strategy == "auto" and (several or grid.microbatches > 1)):
         options.setdefault("strategy", grid)
@@ -88,6 +83,8 @@ def trainer(job: Job, callbacks: Iterable[pl.Callback], **options: Any) -> pl.Tr
         environment = environments.SLURMEnvironment() if job.env.slurm else environments.TorchElasticEnvironment()
     plugins = hydra.utils.instantiate(config.trainer.get("plugins"), _convert_="all") or []
     plugins = [*plugins, environment] if isinstance(plugins, list) else [plugins, environment]
+    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+        plugins.append(WholeCheckpoints())
     built: pl.Trainer = instantiate(config.trainer, "trainer", callbacks=list(callbacks), plugins=plugins, **options)
     return built
 

@@ -12,6 +12,10 @@ class UsageError(Exception):
     """Something that the user can put right on the command line."""
 
 
+class RanksFailed(Exception):
+    """What the ranks said of their failure, ready to print."""
+
+
 def _is_refusal(error: BaseException) -> bool:
     if isinstance(error, UsageError) or _FOREIGN_REFUSALS & {kind.__name__ for kind in type(error).__mro__}:
         return True
@@ -33,6 +37,8 @@ def _through_us_only(frames: traceback.StackSummary) -> bool:
 
 
 def explain(error: BaseException) -> str:
+    if isinstance(error, RanksFailed):
+        return str(error)
     if _is_refusal(error) and os.environ.get("HYDRA_FULL_ERROR") != "1":
         return f"error: {error}"
     return "".join(traceback.format_exception(error)).rstrip()

@@ -1,6 +1,8 @@
 """One rank's part of `gradlight train`."""
 
 import shlex
+import textwrap
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -8,14 +10,19 @@ import numpy as np
 import tensorboard_data_server
 import torch
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
 from omegaconf import OmegaConf
 
 from gradlight.autograd.names import Pattern
-from gradlight.cli import build, report
+from gradlight.cli import build, checkpoints, report
+from gradlight.cli._compat import use_summary_writer
 from gradlight.cli.errors import UsageError
-from gradlight.cli.folder import CONFIG, LAST
+from gradlight.cli.folder import LAST, RunFolder
 from gradlight.cli.job import Job
-from gradlight.cli.stopping import LastCheckpoint, Stopped
+from gradlight.cli.logger import PatientSummaryWriter
+from gradlight.cli.resuming import Resume
+from gradlight.cli.saving import LastCheckpoint
+from gradlight.cli.stopping import Stopped
 from gradlight.integrations.lightning.guard import GradientGuard
 
 
@@ -43,49 +50,55 @@ class CompileLayers(pl.Callback):
 def fit(job: Job) -> int:
     config = job.config
     build.quiet_lightning()
+    resume = [Resume(job.checkpoint, config)] if job.checkpoint else []
     model, data = build.model_and_data(config)
-    callbacks = [BatchSeeds(config.seed), *build.rules(config), *build.group(config, "callbacks")]
+    callbacks = [*resume, BatchSeeds(config.seed), *build.rules(config), *build.group(config, "callbacks")]
+    guards = [each for each in callbacks if isinstance(each, GradientGuard)]
+    for guard in guards:
+        guard._config = OmegaConf.to_yaml(config)  # for `gradlight replay`, whatever the folder holds by then
     if config.compile:
         callbacks.append(CompileLayers())
     if config.trainer.enable_progress_bar and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks.append(TQDMProgressBar())
+    saver = LastCheckpoint(job)
     trainer = build.trainer(
         job,
-        [*callbacks, LastCheckpoint(job.folder / LAST, config.checkpoint_every_n_steps)],
+        [*callbacks, saver],
         logger=build.group(config, "logger"),
         enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
     )
-    if job.checkpoint:
-        _check_readable(job.checkpoint)
-    if job.rank == 0:
-        OmegaConf.save(config, job.folder / CONFIG)
-        if job.checkpoint:
-            print(f"Going on from {job.checkpoint}")
+    if job.owner:
+        _open_logs(job.owner, trainer)
+        for each in resume:
+            each.announce()
     try:
-        trainer.fit(model, datamodule=data, ckpt_path=job.checkpoint)
+        trainer.fit(model, datamodule=data, ckpt_path=job.checkpoint.path if job.checkpoint else None)
     except Stopped as stop:
+        saver.check()
         if job.rank == 0:
-            resume = shlex.quote(f"ckpt_path='{job.folder / LAST}'")
-            print(f"\nStopped by {stop} after step {trainer.global_step}. To go on, add {resume}")
+            last = job.folder / LAST
+            advice = f" To go on, add {checkpoints.override(last)}" if last.exists() else ""
+            print(f"\nStopped by {stop} after step {trainer.global_step}.{advice}")
         return stop.status
+    except RuntimeError as error:
+        if job.checkpoint and str(error).startswith("Error(s) in loading state_dict"):
+            cause = textwrap.shorten(str(error).splitlines()[1], 200)
+            raise UsageError(f"{job.checkpoint.path} holds the weights of another model. {cause}") from error
+        raise
+    saver.check()
     if job.rank == 0:
         _conclude(job)
-    for guard in callbacks:
-        if isinstance(guard, GradientGuard) and guard.stop_reason:
+    for guard in guards:
+        if guard.stop_reason:
             raise UsageError(guard.stop_reason)
     return 0
 
 
-def _check_readable(path: str) -> None:
-    """Lightning reads the checkpoint late, and a damaged one ends in a long trace there."""
-    if "://" in path:
-        return
-    try:
-        complete = {"state_dict", "optimizer_states"} <= torch.load(path, "meta", weights_only=True).keys()
-    except Exception as error:  # the unpickler raises whatever the bytes lead it to
-        raise UsageError(f"{path} is not a checkpoint that loads safely: {str(error).splitlines()[0]}") from error
-    if not complete:
-        raise UsageError(f"{path} lacks the weights or the optimizer's state, so training cannot resume from it.")
+def _open_logs(owner: RunFolder, trainer: pl.Trainer) -> None:
+    boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+    owner.claim([Path(logger.log_dir).absolute() for logger in boards if "://" not in logger.log_dir])
+    for logger in boards:
+        use_summary_writer(logger, PatientSummaryWriter)
 
 
 def _conclude(job: Job) -> None:

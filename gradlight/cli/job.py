@@ -5,6 +5,8 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from gradlight.cli.checkpoints import Checkpoint
+from gradlight.cli.folder import RunFolder
 from gradlight.cli.world import RankEnv
 
 
@@ -12,7 +14,8 @@ from gradlight.cli.world import RankEnv
 class Job:
     config: DictConfig  # resolved, and the same on every rank
     folder: Path
-    checkpoint: str | None
+    owner: RunFolder | None  # on rank 0
+    checkpoint: Checkpoint | None
     per_node: int
     env: RankEnv | None  # None when this process is the whole job
 

@@ -1,7 +1,8 @@
 """Starts this node's ranks as torchrun would, ends them together, and says which failed first.
 
 Lightning's own launcher reruns the whole command line in each child, which repeats a sweep, and makes rank 0
-the parent, which cannot report its own death. Rendezvous is still torch.distributed's.
+the parent, which cannot report its own death. torch's elastic supervisor ends every rank as soon as one exits,
+even while rank 0 is saving, and cannot tell which failed first. Rendezvous is still torch.distributed's.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradlight.cli.errors import UsageError
+from gradlight.cli.errors import RanksFailed, UsageError
 
 FOLDER = "GRADLIGHT_RUN_DIR"
 _FAILURES, _PARENT = "GRADLIGHT_FAILURES", "GRADLIGHT_PARENT"
@@ -43,7 +44,7 @@ def _rendezvous(nodes: int) -> dict[str, str]:
 
 
 def launch(arguments: list[str], folder: Path, per_node: int, nodes: int) -> int:
-    """Runs `gradlight ARGUMENTS` once for each rank, and returns an exit status for them all."""
+    """Runs `gradlight ARGUMENTS` once for each rank, and returns 0, or the status of the signal that stopped them."""
     node = node_rank() if nodes > 1 else 0
     ranks: dict[int, subprocess.Popen[bytes]] = {}
     with tempfile.TemporaryDirectory(prefix="gradlight-") as failures, _forwarding_signals(ranks):
@@ -89,6 +90,11 @@ def _forwarding_signals(ranks: dict[int, "subprocess.Popen[bytes]"]) -> Iterator
             signal.signal(number, handler)
 
 
+def _status(code: int) -> int:
+    """A process's exit status as a shell gives it: 128 and the number, if a signal killed it."""
+    return 128 - code if code < 0 else code
+
+
 def _supervise(ranks: dict[int, "subprocess.Popen[bytes]"], failures: Path) -> int:
     deadline = float("inf")
     while None in (codes := {rank: p.poll() for rank, p in ranks.items()}).values() and time.monotonic() < deadline:
@@ -100,16 +106,14 @@ def _supervise(ranks: dict[int, "subprocess.Popen[bytes]"], failures: Path) -> i
     reported = {rank for _, rank, _ in reports}
     for rank, code in codes.items():
         # A rank that died without a word is the cause, and the others only noticed.
-        if code and rank not in reported and abs(code) % 128 not in STOP_SIGNALS:
+        if code and rank not in reported and _status(code) - 128 not in STOP_SIGNALS:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            print(f"\nerror: rank {rank} {how}.", file=sys.stderr)
-            return 1
+            raise RanksFailed(f"\nerror: rank {rank} {how}.")
     if reports:
         _, rank, text = reports[0]
         alike = all(text == other for _, _, other in reports) and len(reports) == len(ranks)
-        print(text if alike else f"\nrank {rank} failed first:\n{text}", file=sys.stderr)
-        return 1
-    return max(128 - code if code < 0 else code for code in codes.values() if code is not None)
+        raise RanksFailed(text if alike else f"\nrank {rank} failed first:\n{text}")
+    return max(_status(code) for code in codes.values() if code is not None)
 
 
 def report_failure(rank: int, text: str) -> None:
@@ -127,7 +131,7 @@ def follow_parent() -> None:
 
     def watch(parent: int) -> None:
         while os.getppid() == parent:
-            time.sleep(0.5)
+            time.sleep(0.1)
         os._exit(1)
 
     if parent := os.environ.pop(_PARENT, None):

@@ -1,6 +1,9 @@
 """From a command line to one call of a function on every rank, for each job of a sweep."""
 
+import contextlib
+import logging
 import os
+import socket
 import sys
 from collections.abc import Callable
 from datetime import datetime
@@ -9,21 +12,28 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from gradlight.cli import launch
+from gradlight.cli import checkpoints, launch, validation
 from gradlight.cli._compat import allow_lazy_help
 from gradlight.cli.arguments import Arguments
 from gradlight.cli.errors import UsageError, explain
-from gradlight.cli.folder import checkpoint_to_resume, run_name, search_paths
+from gradlight.cli.files import remove_if_empty
+from gradlight.cli.folder import LAST, RunFolder
 from gradlight.cli.job import Job
+from gradlight.cli.paths import HYDRA, run_name, search_paths
 from gradlight.cli.rendezvous import Rendezvous
+from gradlight.cli.submitted import is_submitted, submitted_job
 from gradlight.cli.world import RankEnv, ranks_per_node
+
+log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
-_GIVEN_FOLDER = [f"hydra.run.dir=${{oc.env:{launch.FOLDER}}}", "hydra.output_subdir=null", "hydra.mode=RUN"]
+_GIVEN_FOLDER = [f"hydra.run.dir=${{oc.env:{launch.FOLDER}}}", "hydra.mode=RUN"]
+_NO_RECORDS = "++hydra.output_subdir=null"  # Hydra would write them before the folder's owner has had its say
 
 
 class Program:
@@ -32,16 +42,22 @@ class Program:
     def __init__(self, command: str, arguments: list[str], work: Callable[[Job], int]) -> None:
         self._command, self._arguments, self._work = command, Arguments.parse(arguments), work
         self._env = None if self._arguments.flags else RankEnv.detect()  # those flags only print something
+        self._paths = search_paths(Path.cwd(), [Path(folder).absolute() for folder in self._arguments.config_dirs])
+        self._name, self._home = run_name(), _this_process()
         self._rendezvous: Rendezvous | None = None
         self._status = 0
 
     def run(self) -> int:
         launch.follow_parent()
-        sys.path += search_paths(Path.cwd(), [Path(folder).absolute() for folder in self._arguments.config_dirs])
+        sys.path += self._paths
         try:
             self._compose(self._own_overrides())
         except Exception as error:
             self._fail(error)
+        except SystemExit as exiting:
+            if not self._env or not isinstance(exiting.code, int):
+                raise
+            self._status = exiting.code
         finally:
             if self._rendezvous:
                 self._rendezvous.leave()
@@ -61,15 +77,17 @@ class Program:
                 os.environ[launch.FOLDER] = self._rendezvous.start()[0]
         elif not self._env and launch.node_rank() > 0 and "MASTER_ADDR" in os.environ:
             os.environ[launch.FOLDER] = os.getcwd()
-        return _GIVEN_FOLDER if launch.FOLDER in os.environ else []
+        return [_NO_RECORDS, *(_GIVEN_FOLDER if launch.FOLDER in os.environ else [])]
 
     def _compose(self, overrides: list[str]) -> None:
-        arguments = self._arguments
-        run_name()  # from the user's own command line
-        OmegaConf.register_new_resolver("run_name", run_name, replace=True)
+        arguments, name = self._arguments, self._name
+        OmegaConf.register_new_resolver("run_name", lambda: name, replace=True)
         words = [*arguments.overrides, *overrides, *arguments.search, *arguments.flags, *["-m"] * arguments.multirun]
 
         def job(config: DictConfig) -> None:
+            if _this_process() != self._home:
+                self._job_elsewhere(config)
+                return
             try:
                 self._status = max(self._status, self._job(config))
             except Exception as error:
@@ -81,6 +99,24 @@ class Program:
         allow_lazy_help()
         hydra.main(str(CONF), "train", version_base="1.3")(job)()
 
+    def _job_elsewhere(self, config: DictConfig) -> None:
+        """In a process of a launcher plugin, from which only an exception gets back to the user's."""
+        sys.path += self._paths
+        with submitted_job() if is_submitted() else contextlib.nullcontext():
+            self._env = RankEnv.detect()
+            try:
+                self._rendezvous = Rendezvous(self._env) if self._env else None
+                status = self._job(config)
+                failure = status and f"error: the job was stopped, with status {status}."
+            except Exception as error:
+                failure = explain(error)
+            finally:
+                if self._rendezvous:
+                    self._rendezvous.leave()
+        if failure:
+            print(failure, file=sys.stderr)
+            raise CompactHydraException(failure)
+
     def _job(self, config: DictConfig) -> int:
         settings = HydraConfig.get()
         folder = Path(settings.runtime.output_dir)
@@ -91,22 +127,41 @@ class Program:
             OmegaConf.register_new_resolver(
                 "now", lambda form: datetime.fromtimestamp(clock).strftime(form), replace=True
             )
-        OmegaConf.resolve(config)
-        per_node = ranks_per_node(config.trainer, self._env)
-        checkpoint = checkpoint_to_resume(config, folder)
-        ranks = per_node * config.trainer.num_nodes
-        if config.ranks.stages != 1 and not self._env:
-            from gradlight.cli.build import check_layout
+        try:
+            records, unused = _hydras_records(config), validation.unused_keys(config)
+            validation.check_sections(config, settings.runtime.choices)
+            OmegaConf.resolve(config)
+            validation.apply_types(config)
+            per_node = ranks_per_node(config.trainer, self._env)
+            ranks = per_node * config.trainer.num_nodes
+            if config.ranks.stages != 1 and not self._env:
+                from gradlight.cli.build import check_layout
 
-            check_layout(config, ranks)
-        if self._env or (ranks == 1 and settings.mode == RunMode.RUN):
-            if self._rendezvous:
-                resolved: Any = OmegaConf.to_container(config)
-                self._rendezvous.agree({**resolved, "the checkpoint to resume": checkpoint})
-            return self._work(Job(config, folder, checkpoint, per_node, self._env))
-        overrides = [*settings.overrides.hydra, *settings.overrides.task]
+                check_layout(config, ranks)
+            if not self._env and (ranks > 1 or settings.mode == RunMode.MULTIRUN):
+                return self._launch(config, folder, per_node)
+            first = not self._env or self._env.rank == 0
+            if first and unused:
+                log.warning("gradlight: nothing reads the config's %s.", ", ".join(map(repr, unused)))
+            with RunFolder(folder, config, records) if first else contextlib.nullcontext() as owner:
+                checkpoint = checkpoints.choose(config, folder, verify=first)
+                if self._rendezvous:
+                    resolved: Any = OmegaConf.to_container(config)
+                    self._rendezvous.agree({**resolved, "the checkpoint to resume": checkpoint and checkpoint.path})
+                return self._work(Job(config, folder, owner, checkpoint, per_node, self._env))
+        finally:
+            if folder.name == self._name:  # Hydra made it for this start, so it goes if nothing has come of that
+                remove_if_empty(folder)
+
+    def _launch(self, config: DictConfig, folder: Path, per_node: int) -> int:
+        settings = HydraConfig.get()
+        if launch.FOLDER not in os.environ:  # this node has rank 0, whose refusals need not wait for it to start
+            with RunFolder(folder, config, {}):
+                if not (folder / LAST).exists():
+                    checkpoints.given_path(config)
+        overrides = [word for word in (*settings.overrides.hydra, *settings.overrides.task) if word != _NO_RECORDS]
         if settings.mode == RunMode.MULTIRUN:
-            overrides += [f"hydra.job.num={settings.job.num}", f"hydra.job.id={settings.job.id}"]
+            overrides += [f"hydra.job.num={settings.job.num}", f"hydra.job.id='{settings.job.id}'"]
         os.chdir(settings.runtime.cwd)  # with hydra.job.chdir, each rank moves by itself
         words = [self._command, *overrides, *self._arguments.search]
         return launch.launch(words, folder, per_node, config.trainer.num_nodes)
@@ -117,3 +172,16 @@ class Program:
             launch.report_failure(self._env.rank, explain(error))
         else:
             print(explain(error), file=sys.stderr)
+
+
+def _this_process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
+def _hydras_records(config: DictConfig) -> dict[str, str]:
+    """The files that Hydra would have written to `hydra.output_subdir`. `config` is not yet resolved."""
+    settings: Any = HydraConfig.get()
+    asked = [word for word in settings.overrides.hydra if word.startswith("hydra.output_subdir=")]
+    place = asked[-1].partition("=")[2].strip("'\"") if asked else HYDRA
+    parts = {"config": config, "hydra": {"hydra": settings}, "overrides": settings.overrides.task}
+    return {} if place == "null" else {f"{place}/{name}.yaml": OmegaConf.to_yaml(part) for name, part in parts.items()}

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -18,13 +19,12 @@ def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
     return {key: value for name, part in config.items() for key, value in flattened(part, f"{prefix}{name}.").items()}
 
 
-def first_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> tuple[str, str, str] | None:
-    """(key, our value, theirs) of two flattened configs."""
+def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Each (key, our value, theirs) in which two flattened configs differ."""
     for key in ours | theirs:
         mine, other = (repr(config[key]) if key in config else "unset" for config in (ours, theirs))
         if mine != other:
-            return key, mine, other
-    return None
+            yield key, mine, other
 
 
 class Rendezvous:
@@ -68,8 +68,7 @@ class Rendezvous:
         for rank, theirs in enumerate(others, 1):
             if theirs is None:
                 return f"rank {rank} could not start; see its output."
-            if difference := first_difference(ours, theirs):
-                key, mine, other = difference
+            for key, mine, other in differences(ours, theirs):
                 return (
                     f"the ranks' configs differ: {key} is {mine} on rank 0 and {other} on rank {rank}. Start every "
                     "node with the same overrides and the same files."

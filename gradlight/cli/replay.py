@@ -10,21 +10,26 @@ from omegaconf import OmegaConf
 
 from gradlight.cli import launch
 from gradlight.cli.errors import UsageError, explain
-from gradlight.cli.folder import CONFIG, import_paths
+from gradlight.cli.folder import CONFIG
+from gradlight.cli.paths import import_paths
 from gradlight.cli.world import RankEnv
 
 
-def _run_folder(incident: Path, given: Path | None) -> Path:
-    for folder in [given] if given else incident.resolve().parents:
-        if (folder / CONFIG).is_file():
-            return folder
+def _run_of(incident: Path, own_config: str | None, given: Path | None) -> tuple[Path, Any]:
+    """The run's folder and config. The folder's config may be a later start's, so the incident's own comes first."""
+    folders = [given] if given else incident.resolve().parents
+    folder = next((folder for folder in folders if (folder / CONFIG).is_file()), None)
+    if own_config:
+        return folder or incident, OmegaConf.create(own_config)
+    if folder:
+        return folder, OmegaConf.load(folder / CONFIG)
     raise UsageError(
         f"found no {CONFIG} {f'in {given}' if given else f'above {incident}'}. Name the run's folder with --run or, "
         "for a run of your own Trainer, call gl.replay(path, module)."
     )
 
 
-def _replay(incident: Path, run: Path, env: RankEnv | None) -> int:
+def _replay(incident: Path, config: Any, env: RankEnv | None) -> int:
     import torch
     import torch.distributed as dist
 
@@ -35,7 +40,6 @@ def _replay(incident: Path, run: Path, env: RankEnv | None) -> int:
         if torch.cuda.is_available():
             torch.cuda.set_device(env.rank % torch.cuda.device_count())
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.device_count() >= env.size else "gloo")
-    config: Any = OmegaConf.load(run / CONFIG)
     model, _ = build.model_and_data(config)
     model.setup("fit")
     report = replay(incident, model, rules=next(iter(build.rules(config)), None))
@@ -54,15 +58,15 @@ def main(arguments: list[str]) -> int:
     from gradlight.guard.storage import Stored
 
     facts, env = Stored(options.incident).summary, RankEnv.detect()
-    run = _run_folder(options.incident, options.run)
+    run, config = _run_of(options.incident, facts.get("config"), options.run)
     sys.path += [os.getcwd(), *import_paths(run)]
     if not facts["communicates"]:
-        return _replay(options.incident, run, None)
+        return _replay(options.incident, config, None)
     if env is None:
         return launch.launch(["replay", *arguments], run, facts["layout"]["replicas"], nodes=1)
     launch.follow_parent()
     try:
-        return _replay(options.incident, run, env)
+        return _replay(options.incident, config, env)
     except Exception as error:
         launch.report_failure(env.rank, explain(error))
         return 1

@@ -46,8 +46,6 @@ def _asked(devices: Any) -> list[int] | int | None:
 def ranks_per_node(trainer: Any, env: RankEnv | None) -> int:
     """Checks the trainer's devices against this machine, and against the launcher if there is one."""
     asked, nodes, gpus = _asked(trainer.devices), trainer.num_nodes, 0
-    if type(nodes) is not int or nodes < 1:
-        raise UsageError(f"trainer.num_nodes must be a positive number, but is {nodes!r}.")
     if trainer.accelerator in ("auto", "gpu", "cuda"):
         import torch
 

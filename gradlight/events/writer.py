@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import IO
 
@@ -20,6 +21,14 @@ MAX_PENDING_BYTES = 32 << 20
 RETRY_SECONDS = 30.0
 REMOTE_FILE_SECONDS = 30.0
 _serial = itertools.count()
+_warning = threading.Lock()
+_open: "weakref.WeakSet[EventWriter]" = weakref.WeakSet()
+
+
+def flush_all(timeout: float = 15.0) -> None:
+    """Waits until this process's events so far have been written, or have failed to be."""
+    for writer in list(_open):
+        writer.flush(timeout)
 
 
 class EventWriter:
@@ -29,8 +38,9 @@ class EventWriter:
     a new file is begun every `REMOTE_FILE_SECONDS`.
     """
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, suffix: str = tags.FILE_SUFFIX) -> None:
+        self.folder, self._suffix = folder, suffix
+        self._flushes: list[threading.Event] = []
         self._pending: list[bytes] = []
         self._pending_bytes = 0
         self._closing = self._warned = False
@@ -40,6 +50,15 @@ class EventWriter:
         self._epilogue: Callable[[str], bytes] | None = None
         self._thread = threading.Thread(target=self._run, name="gradlight-writer", daemon=True)
         self._thread.start()
+        _open.add(self)
+
+    def flush(self, timeout: float) -> None:
+        with self._changed:
+            if self._closing:
+                return
+            self._flushes.append(done := threading.Event())
+            self._changed.notify()
+        done.wait(timeout)
 
     def write(self, event: bytes) -> None:
         with self._changed:
@@ -60,8 +79,10 @@ class EventWriter:
             self._warn(f"it did not answer within {timeout:g} s")
 
     def _warn(self, reason: object) -> None:
-        if not self._warned:
+        with _warning:  # a folder's writers fail together, and one warning does for all
+            said = any(other._warned and other.folder == self.folder for other in list(_open))
             self._warned = True
+        if not said:
             log.warning(
                 "gradlight: cannot write to %s (%s). Training goes on, but some statistics will be missing.",
                 self.folder,
@@ -72,7 +93,8 @@ class EventWriter:
         closing = False
         while not closing:
             with self._changed:
-                self._changed.wait_for(lambda: self._pending or self._closing)
+                self._changed.wait_for(lambda: self._pending or self._closing or self._flushes)
+                flushes, self._flushes = self._flushes, []
                 events, closing = self._pending, self._closing
                 self._pending, self._pending_bytes = [], 0
             try:
@@ -84,8 +106,10 @@ class EventWriter:
             except Exception as error:  # each remote file system has errors of its own
                 self._warn(error)
                 pause = RETRY_SECONDS
+            for done in flushes:
+                done.set()
             with self._changed:
-                self._changed.wait_for(lambda: self._closing, pause)
+                self._changed.wait_for(lambda: self._closing or self._flushes, pause)
 
     def _append(self, events: list[bytes], last: bool) -> None:
         # A failed write may have left half a record, so the file is kept only after a success.
@@ -107,6 +131,6 @@ class EventWriter:
         self._local = isinstance(system, LocalFileSystem)
         system.makedirs(path, exist_ok=True)
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
-        file: IO[bytes] = system.open(f"{path}/{name}.{next(_serial):06}{tags.FILE_SUFFIX}", "wb")
+        file: IO[bytes] = system.open(f"{path}/{name}.{next(_serial):06}{self._suffix}", "wb")
         file.write(encoding.record(encoding.event(file_version="brain.Event:2")))
         return file

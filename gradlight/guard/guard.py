@@ -80,6 +80,7 @@ class Patrol:
         self._repeats: dict[int, list[str]] = {}
         self._stepped, self._skipped = True, False
         self.stop_reason: str | None = None
+        self.config: str | None = None
         self._synced = self._layout.replicas > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in self._model.modules())
         self._hooks = contextlib.ExitStack()
         self._hooked: set[Optimizer] = set()
@@ -163,7 +164,7 @@ class Patrol:
         repeats = self._repeats.setdefault(check.optimizer, [])
         if action == "stop" or repeats.count(verdict.kind) < _MOST_REPEATS:
             repeats.append(verdict.kind)
-            facts = {"scale": scale, "optimizer": check.optimizer}
+            facts = {"scale": scale, "optimizer": check.optimizer, "config": self.config}
             with self._buffers.as_saved(self._model) if self._prompt else contextlib.nullcontext():
                 model = self._model if self._prompt else None
                 incident = self._recorder.record(verdict, action, ranks, check.update, self._recent, facts, model)

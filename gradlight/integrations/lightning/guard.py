@@ -64,6 +64,7 @@ class GradientGuard(Callback):
         folder = None if dirpath is None else os.fspath(dirpath)
         self._policy = Policy(on_nonfinite, on_spike, folder, max_skips, max_incidents, max_bytes)
         self._factor = spike_factor
+        self._config: str | None = None  # train.py's, which each incident then carries
         self._detectors: dict[int, SpikeDetector] = {}
         self._patrol: Patrol | None = None
         self.incidents: list[Incident] = []
@@ -91,6 +92,7 @@ class GradientGuard(Callback):
         if trainer.global_step == 0:  # perhaps another model, whose norms are its own
             self._detectors = {}
         self.stop_reason, self._patrol = None, Patrol(trainer, self._policy, self._detector, self.incidents)
+        self._patrol.config = self._config
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._patrol:

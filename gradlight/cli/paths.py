@@ -1,0 +1,34 @@
+"""The default name of a run's folder, and where its `_target_`s are looked for."""
+
+import hashlib
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+HYDRA = ".hydra"
+
+
+def run_name() -> str:
+    """Under SLURM it depends only on the job and the command, so that a requeued job finds its folder."""
+    if job := os.environ.get("SLURM_JOB_ID"):
+        return f"slurm_{job}_{hashlib.sha256(ascii(sys.argv[1:]).encode()).hexdigest()[:4]}"
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
+
+
+def import_paths(folder: Path) -> list[str]:
+    """Where the run found its `_target_`s, from Hydra's own record of it."""
+    try:
+        runtime: Any = OmegaConf.load(folder / HYDRA / "hydra.yaml").hydra.runtime
+    except FileNotFoundError:
+        return []
+    dirs = [Path(source.path) for source in runtime.config_sources if source.provider == "command-line"]
+    return search_paths(Path(runtime.cwd), dirs)
+
+
+def search_paths(cwd: Path, config_dirs: list[Path]) -> list[str]:
+    """A user's `_target_` may be in the current folder, or in or beside their config folder."""
+    return [str(path) for path in (cwd, *config_dirs, *(path.parent for path in config_dirs))]
