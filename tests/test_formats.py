@@ -43,6 +43,8 @@ def test_checkpoints(stored, tmp_path):
     ]
     status, output = forked("train", *overrides, f"hydra.run.dir={tmp_path}")
     assert status == 0, output
+    status, output = forked("replay", *(stored / "incidents").iterdir(), "--run", tmp_path)
+    assert status == 0 and "SqrtBackward0" in output, output
     callbacks = torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["callbacks"]
     assert len(callbacks["GradientGuard"]["log_norms"][0][0]) == 3
     state = gl.State()

@@ -21,12 +21,13 @@ def use_summary_writer(logger: "TensorBoardLogger", make: Callable[..., Any]) ->
 
 
 def settle_resumed_loop(trainer: "pl.Trainer") -> None:
-    """In `on_train_start`: makes the batch after a checkpoint from the end of a step begin the next step."""
-    loop = trainer.fit_loop.epoch_loop
-    if not loop.restarted_on_train_batch_end:
-        return
+    """In `on_train_start`: makes the first batch begin a step, at the next place on the x-axis."""
+    loop, epochs = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_progress.total
     batches = loop.batch_progress
-    if batches.is_last_batch:
+    if not loop.restarted_on_train_batch_end:
+        if epochs.completed >= epochs.ready:  # saved as `fit` ended, and Lightning would count its validation again
+            loop.restarting = False
+    elif batches.is_last_batch:
         # Lightning would enter the next epoch without counting it or calling its hooks, and then misread the
         # checkpoints that follow.
         batches.increment_completed()

@@ -60,13 +60,14 @@ def fit(job: Job) -> int:
         callbacks.append(CompileLayers())
     if config.trainer.enable_progress_bar and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks.append(TQDMProgressBar())
-    saver = LastCheckpoint(job)
     trainer = build.trainer(
         job,
-        [*callbacks, saver],
+        callbacks,
         logger=build.group(config, "logger"),
         enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
     )
+    # After Lightning's own callbacks, to see whether one of them, such as that of max_time, ends the run.
+    trainer.callbacks.append(saver := LastCheckpoint(job))  # type: ignore[attr-defined]
     if job.owner:
         _open_logs(job.owner, trainer)
         for each in resume:

@@ -35,7 +35,7 @@ def parsed(text: str) -> dict[str, Any] | None:
         config = OmegaConf.create(text)
     except Exception:  # YAML's errors and OmegaConf's share no base
         return None
-    if not isinstance(config, DictConfig) or "model" not in config:
+    if not isinstance(config, DictConfig) or not {"model", "ranks"} <= config.keys():  # such as LightningCLI's
         return None
     with contextlib.suppress(UsageError):  # an earlier release recorded values as they were typed
         apply_types(config)

@@ -1,7 +1,7 @@
 """Starts this node's ranks as torchrun would, ends them together, and says which failed first.
 
 Lightning's own launcher reruns the whole command line in each child, which repeats a sweep, and makes rank 0
-the parent, which cannot report its own death. torch's elastic supervisor ends every rank as soon as one exits,
+the parent, which cannot report its own death. torch's elastic supervisor ends every rank as soon as one stops,
 even while rank 0 is saving, and cannot tell which failed first. Rendezvous is still torch.distributed's.
 """
 

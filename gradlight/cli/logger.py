@@ -14,6 +14,7 @@ class _Events:
 
     def __init__(self, folder: str, suffix: str) -> None:
         self.writer = EventWriter(folder, suffix)
+        self.writer.write(encoding.event())  # opens the file before the monitor's, as TensorBoard follows the newest
 
     def get_logdir(self) -> str:
         return self.writer.folder

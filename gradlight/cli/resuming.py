@@ -41,7 +41,9 @@ class Resume(pl.Callback):
     def announce(self) -> None:
         print(f"Going on from {self._checkpoint.path}")
         for key, change in self._changes.items():
-            if caveat := next((text for start, text in _CAVEATS.items() if key.startswith(start)), None):
+            caveat = next((text for start, text in _CAVEATS.items() if key.startswith(start)), None)
+            replaced = key.startswith("callbacks.") and f"callbacks.{key.split('.')[1]}._target_" in self._changes
+            if caveat and not replaced:
                 log.warning("gradlight: %s changes %s; %s.", key, change, caveat)
             else:
                 print(f"  {key} changes {change}")

@@ -75,7 +75,7 @@ class LastCheckpoint(pl.Callback):
             self._job.owner.start()
         self._stop_signal = self._request.poll()
         due = self._every and trainer.global_step // self._every > self._tried_at // self._every
-        # The last step is saved here too: resuming from on_train_end, Lightning may skip a place on the x-axis.
+        # The last step is saved here too, because by on_train_end Lightning has closed the epoch, however short.
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         last = trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch) or trainer.should_stop
         if self._stop_signal or due or last:

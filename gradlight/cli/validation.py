@@ -41,7 +41,7 @@ def unused_keys(config: DictConfig) -> list[str]:
 
 
 def _is_used(key: str, plain: dict[str, Any]) -> bool:
-    return re.search(rf"\$\{{([^}}]*[\s.:,])?{re.escape(str(key))}\b", repr(plain)) is not None
+    return re.search(rf"\$\{{(\.*|oc\.[\w.]+:\s*){re.escape(str(key))}\b", repr(plain)) is not None
 
 
 def apply_types(config: DictConfig) -> None:

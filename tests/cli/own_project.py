@@ -40,6 +40,17 @@ class Model(pl.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
+class Plateau(Model):
+    def __init__(self, lr):
+        super().__init__()
+        self.lr = lr
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), self.lr)
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": schedule, "monitor": "train/loss"}
+
+
 class Data(pl.LightningDataModule):
     def train_dataloader(self):
         random = torch.Generator().manual_seed(0)

@@ -3,11 +3,15 @@
 import contextlib
 import io
 import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 from unittest import mock
+
+import numpy as np
+import torch
 
 import gradlight as gl
 from gradlight.cli.main import main
@@ -37,11 +41,41 @@ def forked(*arguments, ranks=1, environments=None):
     return max(status for status, _ in results), "".join(output for _, output in results)
 
 
-def train(folder, *overrides, ranks=1):
+def _words(folder, overrides, ranks):
     layout = ["trainer=ddp_sim", f"trainer.devices={ranks}"] * (ranks > 1)
-    status, output = forked("train", f"hydra.run.dir={folder}", *layout, *TINY, *overrides, ranks=ranks)
-    assert status == 0, output
+    return ["train", f"hydra.run.dir={folder}", *layout, *TINY, *overrides]
+
+
+def train(folder, *overrides, ranks=1, status=0):
+    ended, output = forked(*_words(folder, overrides, ranks), ranks=ranks)
+    assert ended == status and "Traceback" not in output, output
     return output
+
+
+def _call_in_child(rank, arguments):
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(100)
+            os._exit(_call(rank, arguments, {rank: {}})[0])
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def train_until_killed(folder, *overrides, ranks=1):
+    """Each rank's exit status, which is negative if a signal killed it."""
+    return as_under_torchrun(ranks, _call_in_child, _words(folder, overrides, ranks))
+
+
+def assert_same_curves(one, other, rtol, prefixes=("train/loss", "val/loss", "grad_", "tap_", "overview/")):
+    one, other = ({t: c for t, c in gl.read(folder).items() if t.startswith(prefixes)} for folder in (one, other))
+    assert one.keys() == other.keys() and "train/loss" in one
+    for tag in one:
+        np.testing.assert_allclose(other[tag], one[tag], rtol=rtol, atol=1e-9 * bool(rtol), err_msg=tag)
+
+
+def last_checkpoint(folder):
+    return torch.load(folder / "checkpoints/last.ckpt", weights_only=True)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import gradlight as gl
+from gradlight.cli.errors import RanksFailed
+from gradlight.cli.launch import launch
+from tests.cli.planted import Exit, Preempt, plant
 from tests.cli.program import ROOT, TINY, alive_in_group, started, train, wait_for_steps
 from tests.ranks import free_port
 
@@ -55,6 +58,42 @@ def test_when_one_rank_raises_its_trace_is_the_last_word(tmp_path, own):
     assert (
         "rank 1 failed first" in output and output.count("Traceback") == 1 and output.endswith("KeyError: 'planted'\n")
     )
+
+
+@pytest.mark.parametrize("status", [2, 15])
+def test_a_rank_that_exits_with_a_signals_number_is_named(tmp_path, monkeypatch, status):
+    (tmp_path / "gradlight.py").write_text(f"import os; os._exit({status} * int(os.environ['RANK']))")
+    monkeypatch.chdir(tmp_path)  # so that this is the `python -m gradlight` that each rank runs
+    with pytest.raises(RanksFailed, match=f"rank 1 exited with status {status}"):
+        launch([], tmp_path, per_node=2, nodes=1)
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_exits_in_mid_run_is_named(tmp_path):
+    with started(*ENDLESS, "trainer=ddp_sim", plant(Exit, step=2, amount=2, rank=1), cwd=tmp_path) as process:
+        assert process.wait(150) == 1 and process.output().endswith("error: rank 1 exited with status 2.\n")
+
+
+SUBMITIT = [TRAIN, "-m", "hydra/launcher=submitit_local", "trainer=ddp_sim", *TINY]
+
+
+@pytest.mark.exhaustive
+def test_submitit_runs_a_sweep_on_ranks_and_reports_the_job_that_fails(tmp_path):
+    with started(*SUBMITIT, "trainer.max_steps=2", "data.seed=0,-1", cwd=tmp_path) as process:
+        assert process.wait(200) == 1 and "error: data.seed must be" in process.output(), process.output()
+    (sweep,) = (tmp_path / "logs").iterdir()
+    assert gl.read(sweep / "0")["rank_norm/1"][0].tolist() == [0, 1] and "Traceback" not in process.output()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_a_job_that_submitit_requeues_saves_first_and_goes_on(tmp_path, tasks):
+    options = [f"hydra.launcher.tasks_per_node={tasks}", "hydra.sweep.dir=sweep", "trainer.max_steps=12"]
+    with started(*SUBMITIT, *options, plant(Preempt, step=3), cwd=tmp_path) as process:
+        assert process.wait(300) == 0, process.output()
+    log = next((tmp_path / "sweep/.submitit").glob("*/*_0_log.out")).read_text()
+    assert "Stopped by SIGTERM after step" in log and "Going on from" in log
+    assert gl.read(tmp_path / "sweep/0")["rank_norm/1"][0].tolist() == list(range(12))
 
 
 def test_a_sweep_gives_each_job_one_folder_and_its_own_number_of_ranks(tmp_path):

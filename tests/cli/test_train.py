@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 import gradlight as gl
 from gradlight.recipes.language_model import LanguageModel
-from tests.cli.program import TINY, forked, train
+from tests.cli.program import TINY, assert_same_curves, forked, train
 from tests.needs import pretrained
 from tests.ranks import free_port
 
@@ -17,13 +17,6 @@ def findings(folder):
     status, output = forked("report", folder, "--json")
     assert status == 0, output
     return json.loads(output)["findings"]
-
-
-def assert_same_curves(one, other, rtol, prefixes=("train/loss", "val/loss", "grad_", "tap_", "overview/")):
-    one, other = ({t: c for t, c in gl.read(folder).items() if t.startswith(prefixes)} for folder in (one, other))
-    assert one.keys() == other.keys() and "train/loss" in one
-    for tag in one:
-        np.testing.assert_allclose(other[tag], one[tag], rtol=rtol, atol=1e-9 * bool(rtol), err_msg=tag)
 
 
 def test_the_default_model_learns_and_the_run_ends_with_what_to_do_next(tmp_path):
@@ -146,14 +139,14 @@ def test_overrides(tmp_path, overrides, check):
         ("model.optimizer.lr=-1", "learning rate"),
         ("taps=[block.*]", r"'block.\*' matches nothing.*'blocks"),
         ("trainer.accelerator=cuda trainer.devices=99", "needs 99 GPUs, and this machine has"),
-        ("trainer.accumulate_grad_batches=0", "must be positive"),
+        ("trainer.accumulate_grad_batches=0", "must be an integer of at least 1, but is 0"),
         ("rules=[{at:head,rule:Replace}]", "cannot be an override"),
         ("trainer.devices=0", "must be a positive number"),
         ("trainer.devices=3 ranks.stages=2", "2 stages do not divide 3 ranks"),
         ("trainer.devices=9 ranks.stages=9", "more than the model's 5 layers"),
         ("trainer.num_nodes=2", "needs torchrun or srun"),
         ("ckpt_path=nowhere.ckpt", "no checkpoint file at ckpt_path=nowhere.ckpt"),
-        (f"ckpt_path={__file__}", "is not a checkpoint"),
+        (f"ckpt_path={__file__}", "is not a checkpoint that loads safely"),
         ("data.path=nowhere.txt", "nowhere.txt does not exist"),
         ("callbacks.guard.on_spike=ignore", "callbacks.guard: on_spike must be"),
         ("rules=[{at:head,rule:Shrink}]", "no rule 'Shrink'"),
@@ -165,15 +158,7 @@ def test_bad_input_gets_a_short_message_and_no_update(tmp_path, override, messag
     assert status == 1 and re.search(message, output) and "Traceback" not in output and len(output.splitlines()) < 12, (
         output
     )
-    assert not (tmp_path / "checkpoints").exists()
-
-
-def test_a_folder_with_another_run_in_it_is_left_alone(tmp_path):
-    train(tmp_path, "trainer.max_steps=1")
-    before = (tmp_path / "checkpoints/last.ckpt").read_bytes()
-    status, output = forked("train", f"hydra.run.dir={tmp_path}", *TINY, "model.optimizer.lr=0.5")
-    assert status == 1 and "holds a run with model.optimizer.lr=0.003, not 0.5" in output
-    assert (tmp_path / "checkpoints/last.ckpt").read_bytes() == before
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_users_own_module_and_data(tmp_path, own):
