@@ -1,6 +1,7 @@
 """From a command line to one call of a function on every rank, for each job of a sweep."""
 
 import contextlib
+import copy
 import logging
 import os
 import socket
@@ -86,7 +87,7 @@ class Program:
 
         def job(config: DictConfig) -> None:
             if _this_process() != self._home:
-                self._job_elsewhere(config)
+                copy.copy(self)._job_elsewhere(config)  # a requeue pickles this one again
                 return
             try:
                 self._status = max(self._status, self._job(config))

@@ -87,7 +87,7 @@ def test_a_stop_at_a_validation_step_loses_no_point(tmp_path):
 @pytest.mark.parametrize(
     "stopper",
     [
-        "+trainer.max_time={seconds:0}",
+        "+trainer.max_time={microseconds:1}",
         "+callbacks.early={_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val/loss,stopping_threshold:9}",
     ],
     ids=["max_time", "early stopping"],

@@ -136,7 +136,7 @@ def test_overrides(tmp_path, overrides, check):
         ("+model.widht=1", "model: .*widht"),
         ("model._target_=nowhere.Model", "model: .*nowhere"),
         ("model.width=15", "width a multiple of 2 . heads"),
-        ("model.optimizer.lr=-1", "learning rate"),
+        ("+model.optimizer.eps=-1", "refused an option: Invalid epsilon"),
         ("taps=[block.*]", r"'block.\*' matches nothing.*'blocks"),
         ("trainer.accelerator=cuda trainer.devices=99", "needs 99 GPUs, and this machine has"),
         ("trainer.accumulate_grad_batches=0", "must be an integer of at least 1, but is 0"),
