@@ -9,7 +9,7 @@ from typing import Any
 import hydra
 import lightning.pytorch as pl
 from hydra.errors import InstantiationException
-from lightning.pytorch.plugins import CheckpointIO, environments
+from lightning.pytorch.plugins import TorchCheckpointIO, environments
 from omegaconf import DictConfig, OmegaConf
 
 from gradlight import rules as built_in
@@ -83,9 +83,9 @@ def trainer(job: Job, callbacks: Iterable[pl.Callback], **options: Any) -> pl.Tr
         environment = environments.SLURMEnvironment() if job.env.slurm else environments.TorchElasticEnvironment()
     plugins = hydra.utils.instantiate(config.trainer.get("plugins"), _convert_="all") or []
     plugins = [*plugins, environment] if isinstance(plugins, list) else [plugins, environment]
-    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
-        plugins.append(WholeCheckpoints())
     built: pl.Trainer = instantiate(config.trainer, "trainer", callbacks=list(callbacks), plugins=plugins, **options)
+    if type(built.strategy.checkpoint_io) is TorchCheckpointIO:
+        built.strategy.checkpoint_io = WholeCheckpoints()
     return built
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import zipfile
 from dataclasses import dataclass
@@ -84,8 +85,9 @@ def _with_offer(error: _Unusable, *folders: Path) -> UsageError:
 
 
 def override(path: str | Path) -> str:
-    """`ckpt_path=PATH`, quoted for Hydra and for the shell."""
-    return shlex.quote(f"ckpt_path='{path}'")
+    """`ckpt_path=PATH`, quoted for Hydra and for the shell if it needs that."""
+    plain = re.fullmatch(r"[\w./-]+", str(path), re.ASCII)
+    return f"ckpt_path={path}" if plain else shlex.quote(f"ckpt_path='{path}'")
 
 
 def given_path(config: DictConfig) -> str | None:

@@ -53,15 +53,19 @@ class Rendezvous:
 
     def agree(self, config: dict[str, Any]) -> None:
         self._agreed = True
-        rank, size = self._env.rank, self._env.size
+        rank = self._env.rank
         self._store.set(f"config/{rank}", json.dumps(flattened(config), default=repr))
         if rank == 0:
             self._store.set("verdict", self._verdict())
         if verdict := self._store.get("verdict").decode():
             self._store.set(f"heard/{rank}", "")
-            if rank == 0:  # it may be hosting the store
-                self._store.wait([f"heard/{other}" for other in range(size)], timedelta(seconds=30))
+            if rank == 0:
+                self._wait_until_heard()
             raise UsageError(verdict)
+
+    def _wait_until_heard(self) -> None:
+        """Rank 0 may be hosting the store, and torch answers the loss of that with a page of stack frames."""
+        self._store.wait([f"heard/{rank}" for rank in range(self._env.size)], timedelta(seconds=30))
 
     def _verdict(self) -> str:
         ours, *others = (json.loads(self._store.get(f"config/{rank}")) for rank in range(self._env.size))
@@ -85,5 +89,6 @@ class Rendezvous:
             if rank == 0:
                 self._store.compare_set("start", "", "[null, 0]")
                 self._store.set("verdict", "rank 0 could not start; see its output.")
+                self._wait_until_heard()
         except RuntimeError:  # the store has gone with another rank, which tells them as well
             pass

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -97,6 +96,14 @@ def test_a_second_run_is_refused_only_while_the_first_lives(run):
             os.kill(worker, signal.SIGKILL)
 
 
+@pytest.mark.exhaustive
+def test_a_refusal_by_rank_0_reaches_the_others_in_one_line(run):
+    data = (run / LAST).read_bytes()
+    (run / LAST).write_bytes(flipped_weight(data, run))  # only rank 0 reads every byte
+    output = train(run, *RUN, ranks=2, status=1)
+    assert "last.ckpt is damaged" in output and "rank 0 could not start" in output
+
+
 def chosen(folder, **changes):
     return checkpoints.choose(OmegaConf.merge(OmegaConf.load(folder / "config.yaml"), changes), folder, verify=True)
 
@@ -115,7 +122,7 @@ def test_a_damaged_checkpoint_is_named_and_the_newest_whole_one_offered(run, dam
     (run / LAST).write_bytes(damage((run / LAST).read_bytes(), run))
     with pytest.raises(UsageError, match=f"last.ckpt {message}.*newest whole one is of step 2") as error:
         chosen(run)
-    assert shlex.split(str(error.value).partition("add ")[2]) == [f"ckpt_path='{run / PREVIOUS}'"]
+    assert str(error.value).endswith(f"add ckpt_path={run / PREVIOUS}")
     assert chosen(run, ckpt_path=str(run / PREVIOUS)).step == 2
     (run / PREVIOUS).unlink()
     with pytest.raises(UsageError, match="no whole checkpoint"):
