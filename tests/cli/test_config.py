@@ -95,3 +95,9 @@ def test_a_key_that_nothing_reads_is_named_and_no_means_no(tmp_path):
     extra = ["+trainr.max_steps=5", "+steps=1", "trainer.max_steps=${steps}", "compile=no"]
     assert "nothing reads the config's 'trainr'.\n" in train(tmp_path, *extra)
     assert OmegaConf.load(tmp_path / "config.yaml").compile is False
+
+
+def test_the_default_model_does_not_train_in_place_of_an_experiment(tmp_path, own):
+    file = tmp_path / "my_conf/experiment/mine.yaml"
+    file.write_text("---\n# @package _global_\nmodel:\n  heads: 1\n")
+    assert "experiment/mine.yaml would be ignored" in train(tmp_path / "run", *own, status=1)
