@@ -68,6 +68,19 @@ class KillAtFileOperation(Mishap):
                 die()
 
 
+class KillOnceSaved(Mishap):
+    """The moment that there is a new last.ckpt."""
+
+    def begin(self):
+        sys.addaudithook(self.finish_rename)
+
+    def finish_rename(self, event, arguments):
+        if event == "os.rename" and str(arguments[1]).endswith("last.ckpt") and not self.amount:
+            self.amount = 1  # the rename below comes here too
+            os.replace(*arguments[:2])
+            die()
+
+
 class KillInMidWrite(Mishap):
     """Once the given number of bytes of a checkpoint are written."""
 

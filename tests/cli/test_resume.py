@@ -8,7 +8,7 @@ import torch
 
 import gradlight as gl
 from gradlight.cli import checkpoints
-from tests.cli.planted import KillAfterSeconds, KillAtFileOperation, KillInMidWrite, Term, plant
+from tests.cli.planted import KillAfterSeconds, KillAtFileOperation, KillInMidWrite, KillOnceSaved, Term, plant
 from tests.cli.program import assert_same_curves, forked, last_checkpoint, train, train_until_killed
 
 
@@ -112,29 +112,32 @@ def test_a_schedule_that_follows_the_metrics_is_kept_with_a_warning(tmp_path, ow
 def mishaps(seed, steps, ranks):
     """Every kind, in a random order and at random moments."""
     draw = random.Random(seed)
-    kinds = [KillAfterSeconds, KillAfterSeconds, KillAtFileOperation, KillAtFileOperation, KillInMidWrite, Term]
+    kinds = [KillAfterSeconds, KillAfterSeconds, KillAtFileOperation, KillInMidWrite, KillOnceSaved, Term]
     draw.shuffle(kinds)
     for place, kind in enumerate(kinds):
-        amount = {KillAfterSeconds: round(draw.uniform(0, 0.06), 3), KillAtFileOperation: draw.randrange(7)}
+        amounts = {
+            KillAfterSeconds: round(draw.uniform(0, 0.06), 3),
+            KillAtFileOperation: draw.randrange(7),
+            KillInMidWrite: draw.randrange(1, 100_000),
+        }
         rank = draw.randrange(ranks) if kind in (KillAfterSeconds, Term) else 0
         step = place * (steps // 7) + draw.randrange(steps // 7)
-        yield plant(kind, step=step, rank=rank, amount=amount.get(kind, draw.randrange(1, 100_000)))
+        yield plant(kind, step=step, rank=rank, amount=amounts.get(kind, 0))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("seed", "ranks", "overrides"),
     [
-        (0, 1, [HALVING.replace("0.5", "0.9"), "trainer.max_steps=42", "checkpoint_every_n_steps=1"]),
+        (0, 1, [HALVING.replace("0.5", "0.9"), "trainer.max_steps=42", "trainer.precision=64-true"]),
         (
             1,
             1,
             ["experiment=qat", "trainer.max_steps=-1", "trainer.max_epochs=21", "trainer.accumulate_grad_batches=2"],
         ),
-        (2, 1, ["trainer.precision=64-true", "trainer.max_steps=42", "trainer.check_val_every_n_epoch=1"]),
         (3, 2, ["experiment=ring", "trainer.max_steps=42"]),
     ],
-    ids=["schedule", "epochs", "float64", "ranks"],
+    ids=["schedule", "epochs", "ranks"],
 )
 def test_killed_at_random_moments_a_run_ends_as_an_unbroken_one(tmp_path, seed, ranks, overrides):
     overrides = ["checkpoint_every_n_steps=2", "trainer.val_check_interval=2", *overrides]
