@@ -88,7 +88,8 @@ def main():
             ]
         )
     print(
-        f"\nCheck-ups in {STEPS} steps\n{table(['model', 'a step', 'check-ups', 'each adds', 'share of the run'], rows)}"
+        f"\nCheck-ups in {STEPS} "
+        f"steps\n{table(['model', 'a step', 'check-ups', 'each adds', 'share of the run'], rows)}"
     )
 
 

@@ -87,7 +87,9 @@ def foreign_private_names(sources):
             for part in n.body
             if isinstance(part, ast.FunctionDef)
         }
-        used = (on_others - ours - {"_getframe", "_exit", "_replace", "_asdict"}) | ((on_others | methods) & theirs)
+        used = (on_others - ours - {"_getframe", "_exit", "_replace", "_asdict"}) | (
+            (on_others | methods) & theirs - {"_values"}
+        )  # State has its own
         yield from ((Path(path).name, name) for name in used if re.match("_[A-Za-z]", name))
 
 
@@ -101,7 +103,10 @@ def test_private_attributes_of_other_libraries_are_used_in_compat_files_only():
 def test_every_name_is_lazy_and_visible_to_type_checkers():
     declared = {parts[-1] for parts in imports(PACKAGE / "__init__.py") if parts[0] == "gradlight"}
     assert declared == set(gl.__all__) == set(dir(gl))
-    code = "import sys, gradlight; gradlight.read, gradlight.findings, gradlight.include_dir; assert 'torch' not in sys.modules"
+    code = (
+        "import sys, gradlight; gradlight.read, gradlight.findings, gradlight.include_dir; assert 'torch' not in "
+        "sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

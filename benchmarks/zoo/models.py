@@ -5,6 +5,7 @@ The data are scikit-learn's copies of UCI's handwritten digits (Alpaydin and Kay
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -68,7 +69,7 @@ def text(length=24, size=8):
 
 def _stack(sizes, activation, dropout=0.0):
     layers = []
-    for before, after in zip(sizes[:-2], sizes[1:-1], strict=True):
+    for before, after in itertools.pairwise(sizes[:-1]):
         layers += [nn.Linear(before, after), activation(), nn.Dropout(dropout)]
     return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
 

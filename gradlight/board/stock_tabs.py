@@ -57,6 +57,7 @@ def findings_event(folder: str) -> bytes:
         step = int(gradients.steps[-1]) if len(gradients.steps) else 0
         # Markdown leaves the inside of an HTML block alone, so names stay text.
         lines = [f"<p><strong>{f.kind}</strong>: {html.escape(printable(f.message))}</p>" for f in diagnosis.findings]
+        lines += [f"<p>{html.escape(printable(sentence))}</p>" for sentence in gradients.run.damage]
         lines = lines or [f"No findings. Checked: {', '.join(diagnosis.checked)}."]
         lines += [
             f"<p>Not checked: {html.escape(f'{what}, because {why}')}.</p>"

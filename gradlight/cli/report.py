@@ -99,8 +99,12 @@ def show(gradients: Gradients, diagnosis: Diagnosis, most_rows: int | None = Non
         if incident["earlier"] or incident["kind"] == "exception":
             label = "From an earlier attempt" if incident["earlier"] else "Incident"
             console.print(Text(printable(f"{label}: {incident['message']}")), soft_wrap=True)
+    for sentence in gradients.run.damage:
+        console.print(Text.assemble(("warning", "bold yellow"), ": ", printable(sentence)), soft_wrap=True)
     if not diagnosis.findings:
-        if gradients.counts:
+        if gradients.run.damage:
+            console.print("Nothing was found in the part that could be read.")
+        elif gradients.counts:
             console.print(f"No findings. Checked: {', '.join(diagnosis.checked)}.", style="green")
         else:
             console.print("No gradient was sampled, so nothing can be said of this run.", style="yellow")
@@ -120,15 +124,16 @@ def show_if_any(folder: os.PathLike[str]) -> None:
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("gradlight report", description="Prints what is wrong with a run's gradients.")
     parser.add_argument("run", help="a run's folder, or a folder with one run below it")
-    parser.add_argument("--json", action="store_true", help="print `findings`, `checked`, `not_checked` and `layers`")
+    parser.add_argument(
+        "--json", action="store_true", help="print `findings`, `checked`, `not_checked`, `layers` and more"
+    )
     parser.add_argument("--fail", action="store_true", help="exit with status 1 if there is a finding")
     parser.add_argument("--ignore", action="append", default=[], choices=KINDS, metavar="KIND", help="leave a kind out")
     options = parser.parse_args(arguments)
     gradients = Gradients(Run.find(options.run))
     if not gradients:
-        raise UsageError(
-            f"{options.run} has event files, but no gradlight data. Add gl.GradientMonitor() to the Trainer."
-        )
+        cause = " ".join(gradients.run.damage) or "Add gl.GradientMonitor() to the Trainer, or gl.watch to the loop."
+        raise UsageError(f"{options.run} has event files, but no gradlight data. {cause}")
     diagnosis = diagnose(gradients, ignore=options.ignore)
     if options.json:
         content = {
@@ -136,6 +141,7 @@ def main(arguments: list[str]) -> int:
             "findings": [dataclasses.asdict(finding) for finding in diagnosis.findings],
             "checked": diagnosis.checked,
             "not_checked": diagnosis.not_checked,
+            "damage": gradients.run.damage,
             "layers": [{"name": kind + name, "norm": _numbers(norms)} for kind, name, norms in _rows(gradients)],
             "incidents": [
                 {key: each[key] for key in ("step", "kind", "path", "earlier")} for each in gradients.incidents

@@ -70,11 +70,13 @@ def unused(sampled: Sampled) -> list[Finding]:
         layers = [name for name in sampled.siblings(run[-1]) if name in run]
         when = steps[since[names.index(run[-1])] :]
         what = (
-            f"No gradient reaches {listed(layers)} in any of {len(when)} measured steps of {during(when)}, though it is "
+            f"No gradient reaches {listed(layers)} in any of {len(when)} measured steps of {during(when)}, "
+            "though it is "
             f"trainable.{_others(run, layers)}"
         )
         remedy = (
-            "The loss does not depend on it: look for a detach(), no_grad or .item() after it, or a layer that is never "
+            "The loss does not depend on it: look for a detach(), no_grad or .item() after it, or a layer "
+            "that is never "
             "called. gl.backward_graph shows where the graph ends."
         )
         found.append(finding("unused", layers, span(when), what, remedy, parameters=len(run), measured_steps=len(when)))

@@ -69,7 +69,10 @@ def activation_scale(sampled: Sampled, checkups: Checkups) -> list[Finding]:
     first, last = np.nan_to_num(sizes[0]), np.nan_to_num(sizes[-1])
     if checkups.look_fresh and checkups.steps[0] == 0 and first.max() > HUGE:
         start, top = int(np.argmax(first > min(first.max() ** 0.5, HUGE / 5))), int(first.argmax())
-        what = f"Activations are huge from the start: a mean size of {first[start]:.3g} at {names[start]}, where that begins"
+        what = (
+            f"Activations are huge from the start: a mean size of {first[start]:.3g} at {names[start]}, where "
+            "that begins"
+        )
         what += "." if top == start else f", and {first[top]:.3g} at {names[top]}."
         remedy = "Use a smaller initialisation, such as 1/sqrt(fan_in), or add normalisation."
         evidence = {"size": first[start], "largest": first[top]}
@@ -140,7 +143,10 @@ def saturated(sampled: Sampled, checkups: Checkups) -> list[Finding]:
         checkups.latest("units", "layer")[names[first]],
     )
     others = f", as in {flags.sum() - 1} later layers" if flags.sum() > 1 else ""
-    what = f"{shares[-1, first]:.0%} of the tanh or sigmoid values of {names[first]} lie where the slope is nearly zero in {during(steps)}{others}."
+    what = (
+        f"{shares[-1, first]:.0%} of the tanh or sigmoid values of {names[first]} lie where the slope is nearly "
+        f"zero in {during(steps)}{others}."
+    )
     remedy = f"Make {fed_by or 'their input'} smaller, by its initialisation or by normalisation, or use ReLU or GELU."
     return [
         finding("saturated", _layers(sampled, names[first], fed_by), span(steps), what, remedy, share=shares[-1, first])
@@ -162,9 +168,13 @@ def dead_units(sampled: Sampled, checkups: Checkups) -> list[Finding]:
     steps, fed_by = _lasting(checkups, shares[:, first] >= DEAD), checkups.latest("units", "layer")[names[first]]
     others = f", as in {flags.sum() - 1} later layers" if flags.sum() > 1 else ""
     what = (
-        f"{shares[-1, first]:.0%} of the {sizes[first]:.0f} units of {names[first]} never fire in {during(steps)}{others}, "
+        f"{shares[-1, first]:.0%} of the {sizes[first]:.0f} units of {names[first]} never fire in "
+        f"{during(steps)}{others}, "
         "so they get next to no gradient."
     )
-    remedy = f"Check the bias and initialisation of {fed_by or 'the layer before'}, lower the learning rate, or use a leaky activation."
+    remedy = (
+        f"Check the bias and initialisation of {fed_by or 'the layer before'}, lower the learning rate, or use a "
+        "leaky activation."
+    )
     evidence = {"share": shares[-1, first], "units": int(sizes[first])}
     return [finding("dead_units", _layers(sampled, names[first], fed_by), span(steps), what, remedy, **evidence)]

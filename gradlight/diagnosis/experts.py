@@ -41,7 +41,8 @@ def idle_experts(sampled: Sampled) -> list[Finding]:
         layers = [last["members"][place] for place in places] if "members" in last else [name]
         who = listed(layers) if "members" in last else f"slices {listed(places, 8)}"
         what = (
-            f"{len(places)} of the {len(idle)} experts in {name} ({who}) get no gradient in any of {len(since)} check-ups "
+            f"{len(places)} of the {len(idle)} experts in {name} ({who}) get no gradient in any of "
+            f"{len(since)} check-ups "
             f"of {during(since)}, while the others do."
         )
         remedy = "Add or strengthen a load-balancing loss, and check the router's initialisation and bias."

@@ -28,7 +28,8 @@ def not_optimized(sampled: Sampled) -> list[Finding]:
     if count or (strays and orphans):
         shapes = orphans[-1][1]
         said.append(
-            f"The optimizer holds {len(shapes)} tensors that the model no longer uses, of shapes {listed(list(map(tuple, shapes)))}."
+            f"The optimizer holds {len(shapes)} tensors that the model no longer uses, of shapes "
+            f"{listed(list(map(tuple, shapes)))}."
         )
         remedy = "Make the optimizer after replacing, copying or moving the model's layers."
     evidence = {"without_optimizer": len(names), "unused_tensors": len(orphans[-1][1]) if orphans else 0}
@@ -41,7 +42,8 @@ def stale_gradient(sampled: Sampled) -> list[Finding]:
     steps, (last, sizes) = [step for step, _ in found], found[-1]
     names, norm = list(sizes), math.hypot(*sizes.values())
     what = (
-        f"The gradients of {listed(names)} are not cleared between updates in {during(steps)}: at step {last}, backward "
+        f"The gradients of {listed(names)} are not cleared between updates in {during(steps)}: at step "
+        f"{last}, backward "
         f"added to old ones of norm {norm:.3g}."
     )
     remedy = "Call optimizer.zero_grad() before each update's first backward."

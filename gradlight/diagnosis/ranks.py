@@ -38,7 +38,8 @@ def replicas_apart(sampled: Sampled) -> list[Finding]:
         f"Replica {listed(apart['replicas'])} has come apart from replica 0 in {during(steps)}: {', and '.join(parts)}."
     )
     remedy = (
-        "Gradients are not averaged: call the DDP wrapper and not its .module, leave no_sync for the last backward, and "
+        "Gradients are not averaged: call the DDP wrapper and not its .module, leave no_sync for the last "
+        "backward, and "
         "add no parameter after wrapping."
         if grads
         else "Look for a learning rate, a clipping or an edit of the weights that differs between ranks, or a "

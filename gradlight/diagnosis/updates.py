@@ -51,9 +51,10 @@ def _no_gradient_is_used(sampled: Sampled) -> list[Finding]:
             "Call optimizer.step() after backward.",
         )
     elif len(checkups) >= LEAST_CHECKUPS and not sampled.gradients.counts and not checkups.having("strays"):
-        what = f"The optimizer found no gradient for {listed(names)} at any step of {during(checkups.steps)}, after {passes} backward passes."
+        what = f"The optimizer found no gradient for {listed(names)} at any step of {during(checkups.steps)}."
         remedy = (
-            "Call zero_grad() before backward, not between it and the step, and make sure that the loss is not detached."
+            "Call zero_grad() before backward, not between it and the step, and make sure that the loss is "
+            "not detached."
             if passes
             else "Call loss.backward() before the step, or return the loss from training_step."
         )
@@ -129,7 +130,8 @@ def large_updates(sampled: Sampled) -> list[Finding]:
         f"the {worst} grew {growth[worst]:.3g} times" if growth[worst] >= RUNAWAY[worst] else "the weights became NaN"
     )
     what = (
-        f"One update moves a typical weight matrix by {typical[row]:.2g} times its own size at step {checkups.steps[row]} "
+        f"One update moves a typical weight matrix by {typical[row]:.2g} times its own size at step "
+        f"{checkups.steps[row]} "
         f"({layers[0]} by {np.nanmax(ratios[row]):.2g}), and {result} in {during(checkups.steps)}."
     )
     remedy = f"Lower the learning rate, now {_rate(checkups, row):.2g}, tenfold or more, or add warm-up."
@@ -189,7 +191,8 @@ def epsilon(sampled: Sampled) -> list[Finding]:
     layers = [name for name, share in zip(names, shares[-1], strict=True) if share > EPSILON_SHARE]
     eps = checkups.latest("adam", "eps")[layers[0]]
     what = (
-        f"In {listed(layers)}, the gradient's running size is below Adam's eps of {eps:.2g} for {typical[-1]:.0%} of the "
+        f"In {listed(layers)}, the gradient's running size is below Adam's eps of {eps:.2g} for "
+        f"{typical[-1]:.0%} of the "
         f"elements, throughout {during(checkups.steps)}. So eps, and not the gradient, sets the size of the update."
     )
     remedy = "Lower eps, or take out the small factor in the loss."

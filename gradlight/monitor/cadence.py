@@ -1,6 +1,7 @@
 """Which updates are sampled, and which are check-ups."""
 
 import math
+from collections import deque
 from typing import NamedTuple
 
 _DEFAULT_HISTOGRAM_RATIO = 10
@@ -67,25 +68,25 @@ class Cadence:
 
 
 class CheckupSchedule:
-    """The first updates of a run, then ever rarer ones, each one with histograms, and the last if it is known."""
+    """The first updates of a run and of each resume, then ever rarer ones, each one with histograms, and the last if
+    it is known."""
 
     def __init__(self, first_step: int, last_step: int | None, histogram_every: int) -> None:
-        self._first, self._last, self._histogram_every = first_step, last_step, histogram_every
-        self._next: float = first_step
+        self._histogram_every, self._early = histogram_every, [0]
+        while (gap := max(math.ceil(self._early[-1] * (_CHECKUP_GROWTH - 1)), 1)) <= (histogram_every or 1 << 30):
+            self._early.append(self._early[-1] + gap)
+        steps = {*self._early, *(first_step + step for step in self._early), last_step or 0}
+        self._coming = deque(sorted(step for step in steps if step >= first_step))
 
     def added_to(self, plan: Plan, step: int) -> Plan:
-        waits = [self._next - step]
-        if self._last is not None and step <= self._last:
-            waits.append(self._last - step)
-        due = min(waits) <= 0 or (plan.histograms and not plan.overdue)
+        wait = self._coming[0] - step if self._coming else math.inf
+        due = wait <= 0 or (plan.histograms and not plan.overdue)
         if self._histogram_every:
-            waits.append(-(step + 1) % self._histogram_every)
-        return plan._replace(checkup=due, near_checkup=min(waits) < LOSSES_BEFORE_A_CHECKUP)
+            wait = min(wait, -(step + 1) % self._histogram_every)
+        return plan._replace(checkup=due, near_checkup=wait < LOSSES_BEFORE_A_CHECKUP)
 
-    def is_last(self, step: int) -> bool:
-        return step == self._last
-
-    def done(self, step: int) -> None:
-        if step >= self._next:
-            gap = max(math.ceil((step - self._first) * (_CHECKUP_GROWTH - 1)), 1)
-            self._next = math.inf if 0 < self._histogram_every < gap else step + gap
+    def done(self, step: int) -> bool:
+        """Returns whether this step has a check-up in every run, wherever it is stopped and resumed."""
+        while self._coming and self._coming[0] <= step:
+            self._coming.popleft()
+        return step in self._early or (self._histogram_every > 0 and (step + 1) % self._histogram_every == 0)

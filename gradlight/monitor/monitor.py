@@ -20,7 +20,7 @@ from gradlight.monitor.labels import Labels
 from gradlight.monitor.logs import Logs
 from gradlight.monitor.options import Options
 from gradlight.monitor.publisher import Publisher
-from gradlight.monitor.record_maker import TAPS, RecordMaker
+from gradlight.monitor.record_maker import TAPS, Progress, RecordMaker
 from gradlight.monitor.sample import Sample
 from gradlight.monitor.signal_set import SignalSet
 from gradlight.monitor.signals.base import Context
@@ -154,15 +154,10 @@ class Monitor(Client):
             sample.names.update(incomplete=incomplete, taps=taps.names, required=taps.required)
         if not update.overtaken:
             self._stop_collecting()
-        plan, progress = plan._replace(sampled=due), {}
+        plan, progress = plan._replace(sampled=due), Progress(self._engine.updates + 1, self._passes, regular=False)
         if plan.checkup and self._checkups:
-            self._checkups.done(step)
+            progress = progress._replace(regular=self._checkups.done(step))
             sample.tallies["recent_loss"] = self._losses.take()
-            progress = {
-                "updates": self._engine.updates + 1,
-                "passes": self._passes,
-                "last": self._checkups.is_last(step),
-            }
         if plan.measured:
             sample.tallies["logs"] = self._logs.take(before=step)
             self.publisher.publish(sample, lambda ranks: self._maker.record(step, plan, progress, ranks))

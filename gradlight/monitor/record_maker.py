@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,12 @@ _FAMILIES_OF = {READING: ("grad", "clipped", "optimizers"), CLIPPED_NORM: ("clip
 SAMPLES_FOR_A_TAP = 20  # a mixture's expert, or any branch, may stay idle for some steps
 
 
+class Progress(NamedTuple):
+    updates: int  # since this run began or was resumed
+    passes: int  # backward passes that the monitor has heard of
+    regular: bool  # whether this is a check-up that writes tags, so that a resume leaves the curves as they would be
+
+
 class RecordMaker:
     def __init__(self, engine: Engine, signals: SignalSet, options: Options) -> None:
         self._engine, self._layout, self._signals, self._ignore = engine, engine.loop.layout, signals, options.ignore
@@ -41,15 +47,14 @@ class RecordMaker:
         self._silent_taps: dict[str, bool] = {}
         self._live = LiveFindings(engine, on=options.diagnose and self._layout.rank == 0)
 
-    def record(self, step: int, plan: Plan, progress: dict[str, Any], ranks: list[HostSample]) -> Published:
-        """`progress` says how far the run is, for a check-up's note."""
+    def record(self, step: int, plan: Plan, progress: Progress, ranks: list[HostSample]) -> Published:
         whole = self._merged(ranks)
         families = {name.removeprefix(PUBLIC): t for name, t in whole.tables.items() if name.startswith(PUBLIC)}
         chosen = self._scalars(self._signals.chosen, whole) if plan.sampled else {}
         extra = [
             s for s in self._signals.of_checkups if s.families and not (plan.sampled and s in self._signals.chosen)
         ]
-        unasked = self._scalars(extra, whole) if plan.checkup else {}
+        unasked = self._scalars(extra, whole) if progress.regular else {}
         names = {family: list(table.keys) for family, table in families.items() if plan.sampled}
         for family, name in self._signals.rows_of([*chosen, *unasked]):
             names.setdefault(family, []).append(name)
@@ -71,7 +76,7 @@ class RecordMaker:
         self._warn_of_silent_taps()
         if passes := int(ranks[0].numbers.get("passes_without_a_step", 0)):
             self._write_manifest(self._engine.step, ranks[0], ranks, {})
-            content = {"updates": 0, "passes": passes, "last": True}
+            content = {"updates": 0, "passes": passes}
             self._engine.events.write(encoding.event(self._engine.step, encoding.note(tags.CHECKUP, content)))
         if self._described:
             self._engine.events.epilogues.append(findings_event)
@@ -85,9 +90,9 @@ class RecordMaker:
         return scalars
 
     def _write_checkup(
-        self, step: int, progress: dict[str, Any], scalars: dict[str, float], whole: HostSample, ranks: list[HostSample]
+        self, step: int, progress: Progress, scalars: dict[str, float], whole: HostSample, ranks: list[HostSample]
     ) -> None:
-        content = dict(progress)
+        content = {"updates": progress.updates, "passes": progress.passes}
         for signal in self._signals.of_checkups:
             content |= self._engine.safety.call(part_name(signal), signal.checkup, whole, ranks) or {}
         if scalars:

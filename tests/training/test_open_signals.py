@@ -153,6 +153,6 @@ def test_checkups_add_no_point_to_the_released_tags(tmp_path):
         assert monitor.latest.step == 27
     without, with_checkups = gl.read(tmp_path / "False"), gl.read(tmp_path / "True")
     steps, _ = with_checkups.pop("act_dead_frac/a")
-    assert steps.tolist() == [0, 1, 2, 3, 5, 7, 10, 14, 20, 28, 29]
+    assert steps.tolist() == [0, 1, 2, 3, 5, 7, 10, 14, 20, 28]
     del with_checkups["overview/update_norm"]
     np.testing.assert_equal(with_checkups, without)

@@ -143,19 +143,21 @@ class Odd(Chain):
         return (outputs - targets).square().mean()
 
 
-def _odd(rank, stages, balance):
+def _odd(rank, stages, balance, epochs=1):
     model, data = Odd(), torch.randn(2, 12, 2, generator=torch.Generator().manual_seed(3))
     strategy = gl.GridStrategy(stages, 3, balance=balance, timeout=60)
-    trainer(None, strategy=strategy, precision="64-true").fit(model, DataLoader(list(zip(*data, strict=True)), 3))
+    run = trainer(None, strategy=strategy, precision="64-true", max_epochs=epochs)
+    run.fit(model, DataLoader(list(zip(*data, strict=True)), 3))
     return weights(model)
 
 
 def test_unusual_stages_and_a_modules_own_operations_span_its_replicas():
     whole = on_ranks(2, _odd, 1, None)[0]
     parts = on_ranks(6, _odd, 3, [1, 2, 1])
-    assert [len(part) for part in parts] == [2, 2, 2, 2, 0, 0] and whole["trained.bias"].tolist() != weights(Odd())[
-        "trained.bias"
-    ].tolist()
+    assert [len(part) for part in parts] == [2, 2, 2, 2, 0, 0]
+    start = on_ranks(2, _odd, 1, None, 0)[0]
+    assert torch.equal(whole["frozen.bias"], start["frozen.bias"])
+    assert not torch.equal(whole["trained.bias"], start["trained.bias"])
     torch.testing.assert_close(parts[0] | parts[3], whole, rtol=1e-12, atol=0)
 
 

@@ -46,6 +46,7 @@ class Answers:
             "views": {view: gradients.statistics(view) for view in gradients.views if gradients.statistics(view)},
             "params": len(gradients.params),
             "findings": [self._placed(finding) for finding in findings],
+            "damage": self.run.damage,
             "not_checked": self._diagnosis.not_checked if self._diagnosis else {},
             "incidents": [{key: each[key] for key in kept} | {"view": "params"} for each in gradients.incidents],
         }

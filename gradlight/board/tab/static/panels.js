@@ -11,14 +11,14 @@ function card(entry, title, show) {
   return element("button", { className: "card", onclick: () => show(entry) }, heading, entry.message);
 }
 
-export function findingsPanel({ findings, incidents, loading, sampled, not_checked }, show) {
+export function findingsPanel({ findings, incidents, loading, sampled, not_checked, damage }, show) {
   const cards = findings.map((finding) => card(finding, finding.layers[0] ?? "", show));
   const none = loading ? note("Reading the run…") : sampled ? note("✓ Nothing looks wrong with these gradients.", "good") : note("No step has been sampled yet.");
   const reasons = Map.groupBy(Object.entries(sampled ? not_checked : {}), ([, reason]) => reason);
   const gaps = [...reasons].map(([reason, kinds]) => note(`Not checked: ${kinds.map(([kind]) => kind).join(", ")}, because ${reason}.`));
   const recorded = incidents.map((each) => card({ ...each, steps: [each.step], episode: true }, `step ${each.step}${each.earlier ? ", from an earlier attempt" : ""}`, show));
   return [
-    section("findings", "Findings", ...(cards.length ? cards : [none]), ...gaps),
+    section("findings", "Findings", ...(cards.length ? cards : [none]), ...damage.map((sentence) => note(sentence)), ...gaps),
     ...(recorded.length ? [section("incidents", "Incidents", ...recorded.slice(-20))] : []),
   ];
 }
