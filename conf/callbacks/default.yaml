@@ -9,6 +9,8 @@ monitor:
   signals: [updates, ranks, underflow, comm]
   clipped_norm: true
   graph: true
+  diagnose: true
+  ignore: [] # kinds of finding
 
 guard:
   _target_: gradlight.GradientGuard

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -18,13 +19,12 @@ def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
     return {key: value for name, part in config.items() for key, value in flattened(part, f"{prefix}{name}.").items()}
 
 
-def first_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> tuple[str, str, str] | None:
-    """(key, our value, theirs) of two flattened configs."""
+def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Each (key, our value, theirs) in which two flattened configs differ."""
     for key in ours | theirs:
         mine, other = (repr(config[key]) if key in config else "unset" for config in (ours, theirs))
         if mine != other:
-            return key, mine, other
-    return None
+            yield key, mine, other
 
 
 class Rendezvous:
@@ -53,23 +53,26 @@ class Rendezvous:
 
     def agree(self, config: dict[str, Any]) -> None:
         self._agreed = True
-        rank, size = self._env.rank, self._env.size
+        rank = self._env.rank
         self._store.set(f"config/{rank}", json.dumps(flattened(config), default=repr))
         if rank == 0:
             self._store.set("verdict", self._verdict())
         if verdict := self._store.get("verdict").decode():
             self._store.set(f"heard/{rank}", "")
-            if rank == 0:  # it may be hosting the store
-                self._store.wait([f"heard/{other}" for other in range(size)], timedelta(seconds=30))
+            if rank == 0:
+                self._wait_until_heard()
             raise UsageError(verdict)
+
+    def _wait_until_heard(self) -> None:
+        """Rank 0 may be hosting the store, and torch answers the loss of that with a page of stack frames."""
+        self._store.wait([f"heard/{rank}" for rank in range(self._env.size)], timedelta(seconds=30))
 
     def _verdict(self) -> str:
         ours, *others = (json.loads(self._store.get(f"config/{rank}")) for rank in range(self._env.size))
         for rank, theirs in enumerate(others, 1):
             if theirs is None:
                 return f"rank {rank} could not start; see its output."
-            if difference := first_difference(ours, theirs):
-                key, mine, other = difference
+            for key, mine, other in differences(ours, theirs):
                 return (
                     f"the ranks' configs differ: {key} is {mine} on rank 0 and {other} on rank {rank}. Start every "
                     "node with the same overrides and the same files."
@@ -86,5 +89,6 @@ class Rendezvous:
             if rank == 0:
                 self._store.compare_set("start", "", "[null, 0]")
                 self._store.set("verdict", "rank 0 could not start; see its output.")
+                self._wait_until_heard()
         except RuntimeError:  # the store has gone with another rank, which tells them as well
             pass

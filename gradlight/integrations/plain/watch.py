@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from gradlight.autograd._compat import in_backward
 from gradlight.autograd.module_hook import ModuleHook
 from gradlight.autograd.names import has_forward
+from gradlight.diagnosis.base import Finding
 from gradlight.engine.client import Client, OptimizerStep
 from gradlight.engine.engine import Engine
 from gradlight.guard.guard import Guard
@@ -75,7 +76,7 @@ class Watch:
         self._names_batches = self._closed = False
         self._first_called: nn.Module | None = None
         self._monitor = Monitor(self._engine, options, EVERY_N_STEPS)
-        self._guard = Guard(self._engine, policy, {}, []) if policy else None
+        self._guard = Guard(self._engine, policy, {}, loop.incidents) if policy else None
         self._engine.clients.append(_ScalerCheck(self._engine))
         for module in _outermost(loop.model):
             self._hooks.enter_context(ModuleHook(module, functools.partial(self._before_forward, module), before=True))
@@ -108,6 +109,11 @@ class Watch:
     def latest(self) -> StepRecord:
         """As `GradientMonitor.latest`."""
         return self._monitor.publisher.latest
+
+    @property
+    def findings(self) -> list[Finding]:
+        """As `GradientMonitor.findings`."""
+        return list(self._monitor.publisher.findings)
 
     @property
     def incidents(self) -> list[Incident]:
