@@ -1,6 +1,7 @@
 """What an earlier release stored goes on opening. The files in formats/ are never rewritten.
 
 Each version's folder is a run of `python train.py experiment=incident`, with the overrides in its overrides.txt.
+Version 2 changed only incidents, and guard/test_format.py opens those.
 """
 
 from pathlib import Path
@@ -15,7 +16,7 @@ from gradlight.events.reader import Run
 from gradlight.recipes.faulty import FragileLanguageModel
 from tests.cli.program import forked
 
-VERSIONS = sorted(path for path in Path(__file__).with_name("formats").iterdir())
+VERSIONS = sorted(path.parent for path in Path(__file__).with_name("formats").glob("*/overrides.txt"))
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
