@@ -96,6 +96,12 @@ class Guard(Client):
         found = self._engine.safety.call(self.name, self._nonfinite_weights, on_failure=self.give_up)
         return found is None
 
+    def own_weights_are_spoiled(self) -> bool:
+        """For after an exception, when neither the other ranks nor the device may answer."""
+        with contextlib.suppress(Exception):
+            return bool(self._weights.nonfinite())
+        return False
+
     # The moments
 
     def begin_update(self, update: Update) -> None:
@@ -204,8 +210,9 @@ class Guard(Client):
         case.outcome = _OUTCOMES[case.action]
         if case.action != "report":  # first of all, so that the ranks skip alike whatever fails below
             step.skip = self._must_restore = True
-            if scaler and kind == "nonfinite_loss":
-                forget_overflow(scaler, step.optimizer)  # a bad batch says nothing about the scale
+            # A bad batch says nothing about the scale. Only overflows in a row may take it further below 1.
+            if scaler and (kind == "nonfinite_loss" or (kind == "scale_collapse" and not self._skips[step.index])):
+                forget_overflow(scaler, step.optimizer)
         elif scaler and not math.isfinite(case.verdict.norm):
             case.outcome = "The loss scaler left the step out."
         if kind != "spike" and not self._weights_explained:

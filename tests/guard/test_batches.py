@@ -18,7 +18,7 @@ from torch import nn
 
 import gradlight as gl
 from gradlight.autograd.pytree import class_name
-from gradlight.guard.packing import KIND, pack
+from gradlight.guard.packing import KIND, ON_HOST, pack
 from gradlight.guard.unpacking import unpack
 from tests.guard.loops import Lit, data, loader, mlp, mse, source
 from tests.training.harness import trainer
@@ -199,6 +199,11 @@ def test_plain_shapes_round_trip():
     sequences = [torch.ones(2, 1), torch.zeros(1, 1)]
     nested, sequence = unpack(stored([torch.nested.nested_tensor(sequences), nn.utils.rnn.pack_sequence(sequences)]))
     torch.testing.assert_close([list(nested.unbind()), nn.utils.rnn.unpack_sequence(sequence)], [sequences] * 2)
+
+
+def test_what_was_on_the_host_beside_a_device_stays_there():
+    packed = {"x": torch.ones(2), "lengths": {KIND: ON_HOST, "parts": torch.ones(2)}}
+    assert [tensor.device.type for tensor in unpack(packed, torch.device("meta")).values()] == ["meta", "cpu"]
 
 
 class Inputs(collections.abc.MutableMapping):

@@ -12,6 +12,7 @@ from torch import nn
 import gradlight as gl
 from tests.guard import loops
 from tests.guard.loops import SAM, Lit, Wrapping, data, finite, loader, mlp, mse, root_loss, source
+from tests.guard.test_origins import normal
 from tests.training.harness import trainer
 
 
@@ -73,6 +74,12 @@ def test_a_skipped_batch_leaves_the_loss_scale_alone(train):
     assert scaler.get_scale() == 1024 and run.found == [(step, "nonfinite_loss") for step in (1, 3, 5)]
 
 
+def test_bad_gradients_now_and_then_do_not_drain_the_scale(train):
+    scaler = torch.amp.GradScaler("cpu", 1.0)
+    run = train(mlp(), data(8, bad=[1, 3, 5, 7], factor=0), root_loss, scaler=scaler)
+    assert scaler.get_scale() == 0.5 and run.found == [(step, "scale_collapse") for step in (3, 5, 7)]
+
+
 def two_steps(net, batch, optimizer):
     optimizer.zero_grad()
     root_loss(net, batch).backward()
@@ -128,14 +135,28 @@ def test_weights_that_an_update_spoils_are_named_as_such(train, batches):
     assert bool(run.stop_reason) == (batches > 2) and "skipped" not in incident.message
 
 
-def test_spoiled_weights_replace_no_checkpoint_and_are_not_called_good(tmp_path, caplog):
-    saving = pl.callbacks.ModelCheckpoint(tmp_path / "kept", every_n_train_steps=1, save_last=True)
+def all_finite(checkpoint):
+    return all(weight.isfinite().all() for weight in torch.load(checkpoint, weights_only=True)["state_dict"].values())
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+def test_spoiled_weights_replace_no_checkpoint_and_are_not_called_good(tmp_path, caplog, last):
+    saving = pl.callbacks.ModelCheckpoint(tmp_path / "kept", every_n_train_steps=1, save_last=last)
     fit = trainer(tmp_path, gl.GradientGuard(), saving, enable_checkpointing=True).fit
     fit(Lit(mlp(), optimizer=Breaks), loader(data(5)))
-    for name in "last.ckpt", "epoch=0-step=1.ckpt":
-        weights = torch.load(tmp_path / "kept" / name, weights_only=True)["state_dict"]
-        assert all(weight.isfinite().all() for weight in weights.values())
+    assert all_finite(tmp_path / "kept/last.ckpt") and all_finite(tmp_path / "kept/epoch=0-step=1.ckpt")
     assert "good weights" not in caplog.text and "Resume from an earlier checkpoint" in caplog.text
+
+
+def test_nor_do_they_when_a_step_raises_for_them(tmp_path):
+    saving = pl.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=1, save_last=True, save_on_exception=True)
+    guard, model = gl.GradientGuard(), Lit(mlp(), normal, Breaks)
+    run = trainer(tmp_path, guard, saving, enable_checkpointing=True)
+    with pytest.raises(ValueError, match="invalid values"):
+        run.fit(model, loader(data(5)))
+    assert all_finite(tmp_path / "last.ckpt") and gl.replay(guard.incidents[0].path, model).origin.phase == "weights"
+    run.save_checkpoint(tmp_path / "last.ckpt")  # after the fit, the user's word holds
+    assert not all_finite(tmp_path / "last.ckpt")
 
 
 @pytest.mark.parametrize("backward", [False, True])

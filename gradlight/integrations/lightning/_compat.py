@@ -21,6 +21,9 @@ else:
         """Lightning ships under two names, and each one's Trainer accepts only its own callbacks."""
 
 
+LINK_CHECKPOINT = "_link_checkpoint"  # ModelCheckpoint's method for `save_last="link"`
+
+
 def is_a(value: object, *class_names: str) -> bool:
     """isinstance by name, which holds for both of Lightning's packages."""
     return any(kind.__name__ in class_names for kind in type(value).__mro__)

@@ -11,7 +11,7 @@ from gradlight.guard.guard import Guard
 from gradlight.guard.incident import Incident
 from gradlight.guard.options import guard_policy
 from gradlight.integrations.lightning.callback import EngineCallback
-from gradlight.integrations.lightning.checkpoints import keeping_good_checkpoints
+from gradlight.integrations.lightning.checkpoints import keep_checkpoints_until_teardown, keeping_good_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class GradientGuard(EngineCallback):
             self._detectors = {}
         facts = {"config": self._config} if self._config else {}
         self.stop_reason, self._client = None, Guard(self._engine, self._policy, self._detectors, self.incidents, facts)
-        self._patches.enter_context(keeping_good_checkpoints(trainer, self._client))
+        self._patches.enter_context(keeping_good_checkpoints(trainer, self._client.weights_are_finite))
 
     def on_train_batch_end(self, trainer: pl.Trainer, *arguments: Any) -> None:
         super().on_train_batch_end(trainer, *arguments)
@@ -97,3 +97,9 @@ class GradientGuard(EngineCallback):
             trainer.save_checkpoint(path, weights_only=False)
             if trainer.is_global_zero:
                 log.warning("gradlight: %s %s", self.stop_reason, where)
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        spoiled = self._client is not None and self._client.own_weights_are_spoiled()
+        super().on_exception(trainer, pl_module, exception)
+        if spoiled:
+            keep_checkpoints_until_teardown(trainer)
