@@ -214,10 +214,12 @@ class Engine:
         return self._steps[optimizer]
 
     def _enter_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if self._open_step(optimizer, has_closure).skip:
+        if not self.loop.paused and self._open_step(optimizer, has_closure).skip:
             raise SkipStep
 
     def _before_update(self, optimizer: Optimizer) -> None:
+        if self.loop.paused:
+            return
         self.before_clipping(optimizer)
         step = self._steps[optimizer]
         if not step.reached_update:
@@ -227,6 +229,8 @@ class Engine:
             raise SkipStep
 
     def _leave_step(self, optimizer: Optimizer) -> None:
+        if self.loop.paused:
+            return
         self.before_clipping(optimizer)  # if a scaler found an overflow, this is the first news of the step
         self._close_step(optimizer)
         if not self.loop.reports_batches and self.update:

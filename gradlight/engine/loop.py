@@ -69,6 +69,11 @@ class Loop(ABC):
         """False while the loop validates."""
         return torch.is_grad_enabled()
 
+    @property
+    def paused(self) -> bool:
+        """True while the optimizers take steps that are no part of the run, as in a search for a learning rate."""
+        return False
+
     def edits_gradients(self, optimizer: Optimizer) -> bool:
         """Whether users' code runs between the two readings of a gradient. It may change one through `.data`, which
         leaves no trace on the tensor, so the second reading cannot be spared."""

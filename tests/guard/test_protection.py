@@ -1,12 +1,12 @@
 """What a bad step must leave unharmed, and what the guard may hold for that."""
 
 import gc
+import itertools
 import threading
 
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 import gradlight as gl
@@ -181,16 +181,39 @@ def test_the_advice_is_a_call_that_works(train, loop, caplog):
     assert eval(call, {"gl": gl, "module": run.model, "model": run.model, "step": run.step}).reproduced
 
 
-def test_no_thread_outlives_a_failed_tuner_run(tmp_path):
+class SearchesInTheSecondEpoch(pl.callbacks.LearningRateFinder):
+    def on_fit_start(self, *_):
+        pass
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            self.lr_find(trainer, module)
+
+
+def searching(folder, model, *callbacks):
+    model.lr, search = (
+        0.1,
+        SearchesInTheSecondEpoch(min_lr=10, max_lr=1e30, num_training_steps=8, early_stop_threshold=None),
+    )
+    trainer(folder, *callbacks, search, default_root_dir=folder, max_epochs=3).fit(model, loader(data(6)))
+
+
+def test_a_tuners_steps_are_no_incidents(tmp_path):
+    guard, guarded, bare = gl.GradientGuard(), Lit(mlp()), Lit(mlp())
+    searching(tmp_path / "guarded", guarded, gl.GradientMonitor(), guard)
+    searching(tmp_path / "bare", bare)
+    torch.testing.assert_close(guarded.state_dict(), bare.state_dict(), rtol=0, atol=0, equal_nan=True)
+    assert not guard.incidents
+
+
+def test_no_thread_or_patch_outlives_a_failed_tuner_run(tmp_path):
     def loss(net, batch):
-        calls.append(batch)
-        if len(calls) == 3:
+        if next(calls) == 8:
             raise KeyError("no such field")
         return mse(net, batch)
 
-    calls, before, model = [], set(threading.enumerate()), Lit(mlp(), loss)
-    model.lr = 0.1
-    run = trainer(tmp_path, gl.GradientMonitor(), gl.GradientGuard(), default_root_dir=tmp_path)
+    calls, before, model = itertools.count(), set(threading.enumerate()), Lit(mlp(), loss)
     with pytest.raises(KeyError):
-        Tuner(run).lr_find(model, loader(data(5)), num_training=5)
+        searching(tmp_path, model, gl.GradientMonitor(), gl.GradientGuard())
     assert not [thread for thread in set(threading.enumerate()) - before if "gradlight" in thread.name]
+    assert not vars(model.trainer.strategy).keys() & {"on_exception", "save_checkpoint"}

@@ -1,6 +1,7 @@
 """What the monitor's and the guard's callbacks share: one engine for each fit, which the first of them drives."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from gradlight.engine.client import Client
 from gradlight.engine.engine import Engine
+from gradlight.engine.patching import wrapped_method
 from gradlight.integrations.lightning._compat import Callback, accumulating
 from gradlight.integrations.lightning.forks import Returning
 from gradlight.integrations.lightning.loop import LightningLoop
@@ -37,6 +39,14 @@ class EngineCallback(Returning, Callback):
         shared = ours[0]._engine if ours and ours[0] is not self else None
         self._engine, self._drives = shared or Engine(LightningLoop(trainer, type(self).__name__)), shared is None
         self._return_results_from(trainer)
+
+        def close_all(original: Callable[[BaseException], None], exception: BaseException) -> None:
+            for each in ours:
+                each._close(failed=True)
+            original(exception)
+
+        if self._drives:  # the Tuner takes the callbacks out of the Trainer, and leaves them out if its search fails
+            self._patches.enter_context(wrapped_method(trainer.strategy, "on_exception", close_all))
 
     @property
     def _driven(self) -> Engine | None:

@@ -91,6 +91,11 @@ class LightningLoop(Loop):
     def training(self) -> bool:
         return self.trainer.training
 
+    @property
+    def paused(self) -> bool:
+        """The Tuner takes the callbacks out of the Trainer while it searches."""
+        return not any(is_a(each, "EngineCallback") for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+
     def edits_gradients(self, optimizer: Optimizer) -> bool:
         return not self.reports_backward or self._has_late_hooks or step_hook_count(optimizer) > 1
 
