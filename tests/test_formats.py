@@ -12,8 +12,9 @@ import gradlight as gl
 from gradlight.diagnosis import find
 from gradlight.events.gradients import Gradients
 from gradlight.events.reader import Run
-from gradlight.recipes.faulty import FragileLanguageModel
+from gradlight.recipes.faulty import FragileLanguageModel, SometimesPadded
 from tests.cli.program import forked
+from tests.training.harness import trainer
 
 VERSIONS = sorted(path for path in Path(__file__).with_name("formats").iterdir())
 
@@ -33,6 +34,15 @@ def test_event_files(stored):
 def test_incidents(stored):
     (incident,) = (stored / "incidents").iterdir()
     assert "SqrtBackward0" in gl.replay(incident, FragileLanguageModel(width=2, depth=1, heads=1)).origin.op
+
+
+def test_a_pickled_model_with_its_callbacks(tmp_path):
+    model = torch.load(VERSIONS[0] / "model.pickle", weights_only=False)
+    assert (model.state.seen, model.monitor.latest.step, model.guard.incidents[0].step) == ([1], 1, 1)
+    assert model.monitor.latest["blocks.0"].count > 0 and model.monitor.findings == []
+    run = trainer(tmp_path, model.monitor, model.guard, model.rules, max_steps=3, limit_val_batches=0)
+    run.fit(model, SometimesPadded(2, batch_size=2, length=8))
+    assert [incident.step for incident in model.guard.incidents] == [1, 2] and model.monitor.latest.step == 2
 
 
 def test_checkpoints(stored, tmp_path):

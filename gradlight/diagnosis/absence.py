@@ -1,6 +1,7 @@
 """`unused` and `dead`: layers that get no gradient, or only zeros."""
 
 import itertools
+import re
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ LEAST_STEPS = 3  # a zero-initialised layer silences those before it for a step 
 LEAST_UPDATES = 20  # before it is said of a run that is still training
 LEAST_SHARE = 0.2  # of the run, for a silence that begins late
 REGULAR = 0.9  # how often the layer had a gradient before it. One that is dropped at random is often silent.
+_TEACHER = re.compile(r"^(.*?[._])??(teacher|ema|target|momentum)(_[^.]*)?\.")
 
 
 def _norms(sampled: Sampled) -> tuple[list[str], Any, Any, Any]:
@@ -62,6 +64,12 @@ def unused(sampled: Sampled) -> list[Finding]:
     since, late = _silences(steps, values != MISSING, trainable & (values == MISSING))
     late &= trainable[np.isin(steps, sampled.checkups.steps[-1:])].any(0)  # one that has been frozen is no fault
     never = np.array([name not in sampled.gradients.counts for name in names], bool)
+    # A teacher or a frozen backbone runs under no_grad, and is often left among the optimizer's parameters.
+    resting = {f"{name}." for _, own in sampled.checkups.having("resting")[-1:] for name in own}
+    for prefix in resting | {match.group() for match in map(_TEACHER.match, names) if match}:
+        inside = np.array([name.startswith(prefix) for name in names])
+        if never[inside].all():
+            never &= ~inside
     found = []
     # A cut in one block may skip a parameter that the residual path still reaches.
     runs, block_of = _runs(sampled, names, never | late), sampled.gradients.block_of

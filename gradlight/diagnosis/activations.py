@@ -15,7 +15,7 @@ GROWTH = 100.0
 # Pretrained models are healthy with logits in the hundreds. Published runs diverged past 1e4.
 LARGE_LOGIT = {"fresh": 150.0, "pretrained": 1e4}
 SATURATED = {"from the start": 0.5, "later": 0.9}
-DEAD = 0.85
+DEAD = 0.75
 LEAST_CHANCES = 64  # values that a unit must have given before it is called dead
 
 
@@ -118,9 +118,7 @@ def attention_logits(sampled: Sampled, checkups: Checkups) -> list[Finding]:
 
 def _has_learned(checkups: Checkups) -> bool:
     losses = checkups.series("recent_loss")
-    return bool(
-        median(checkups.series("against_guessing")[-3:]) < 0.5 or np.nanmean(losses[-2:]) < 0.5 * np.nanmean(losses[:3])
-    )
+    return bool(checkups.against_guessing < 0.5 or np.nanmean(losses[-2:]) < 0.5 * np.nanmean(losses[:3]))
 
 
 @_where_seen

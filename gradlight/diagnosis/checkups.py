@@ -21,7 +21,8 @@ class Checkups:
             found.pop()
         self.steps: Steps = np.array([step for step, _ in found], np.int64)
         self.notes: list[dict[str, Any]] = [content for _, content in found]
-        self.grid = functools.cache(self._grid)
+        self.names, self.grid = functools.cache(self._names), functools.cache(self._grid)
+        self.known = functools.cache(self._known)
 
     def __len__(self) -> int:
         return len(self.notes)
@@ -39,20 +40,23 @@ class Checkups:
         """One number of each, or NaN."""
         return np.array([math.nan if note.get(key) is None else note[key] for note in self.notes], np.float64)
 
-    def names(self, section: str) -> list[str]:
+    def _names(self, section: str) -> list[str]:
         lists = dict.fromkeys(tuple(note[section]["names"]) for note in self.notes if section in note)
         return merged_order([list(names) for names in lists])
 
     def _grid(self, section: str, column: str) -> Grid:
         names = self.names(section)
         places, values = {name: place for place, name in enumerate(names)}, np.full((len(self), len(names)), MISSING)
+        if names and all(note.get(section, {}).get("names") == names for note in self.notes):
+            values[:] = [[MISSING if v is None else v for v in note[section][column]] for note in self.notes]
+            return Grid(names, self.steps, values)
         for row, note in zip(values, self.notes, strict=True):
             if (own := note.get(section)) and own["names"]:
                 listed = [MISSING if value is None else value for value in own[column]]
-                row[slice(None) if own["names"] == names else [places[name] for name in own["names"]]] = listed
+                row[[places[name] for name in own["names"]]] = listed
         return Grid(names, self.steps, values)
 
-    def known(self, section: str, column: str) -> Any:
+    def _known(self, section: str, column: str) -> Any:
         """The same values, with NaN for all that is missing or not finite."""
         values = self.grid(section, column).values
         return np.where(np.isfinite(values), values, np.nan)
@@ -66,6 +70,11 @@ class Checkups:
         """Whether the run began with random weights. Pretraining leaves a few far larger than any initialiser's."""
         tails = self.known("params", "tail")[0][self.grid("params", "matrix").values[0] == 1] if len(self) else []
         return not np.mean(np.greater(tails, FRESH_TAIL)) > 0.25
+
+    @functools.cached_property
+    def against_guessing(self) -> float:
+        """The latest losses over that of a model that knows nothing, or NaN if the loss function does not tell."""
+        return float(median(self.series("against_guessing")[-4:]))
 
     @functools.cached_property
     def depth(self) -> dict[str, int]:

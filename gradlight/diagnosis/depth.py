@@ -25,6 +25,9 @@ def _series(sampled: Sampled) -> list[tuple[dict[str, float], bool]]:
     in their numbers. All weights are a series too, for models with no such names, but there a cliff may be by
     design. A cliff among biases does not count either, as a bias before a normalisation gets only rounding noise.
     """
+    norms = [norm for view in ("params", "taps") for norm in sampled.usual(view, "norm").values() if norm > 0]
+    if not norms or max(norms) < 10**DECADES * min(norms):
+        return []
     groups: dict[tuple[str, str, bool], dict[str, float]] = defaultdict(dict)
     for view in ("params", "taps"):
         for name, norm in sampled.usual(view, "norm").items():
@@ -51,7 +54,12 @@ def _trend(sampled: Sampled, kind: str) -> list[Finding]:
     sampled.need_gradients()
     if not sampled.final and (len(sampled.steps) < 3 or np.ptp(sampled.steps) < LEAST_UPDATES):
         return []
-    changes = [(_change(series, cliff), series) for series, cliff in _series(sampled)]
+    wide = (
+        (series, cliff)
+        for series, cliff in _series(sampled)
+        if max(series.values()) >= 10**DECADES * min(series.values())
+    )
+    changes = [(_change(series, cliff), series) for series, cliff in wide]
     change, series = max(changes, key=lambda each: abs(each[0]), default=(0.0, {}))
     if abs(change) < DECADES or kind != ("vanishing" if change < 0 else "exploding"):
         return []

@@ -135,8 +135,10 @@ def spike(sampled: Sampled) -> list[Finding]:
         sizes.pop(steps[-1], None)
     sizes |= {incident["step"]: (incident["norm"], incident["usual_norm"]) for incident in incidents}
     # Once a run has converged, a hard batch stands out tenfold, and is still no larger than the first steps were.
-    early = [norm for norm in sampled.checkups.series("grad_norm")[:10].tolist() or norms[:5] if math.isfinite(norm)]
-    sizes = {step: size for step, size in sizes.items() if not early or size[0] > 3 * np.median(early)}
+    others = [norm for norm in sampled.checkups.series("grad_norm").tolist() or norms[:5] if math.isfinite(norm)]
+    if sizes and others:
+        least = 3 * max(np.median(others[:10]), np.quantile(others, 0.75))
+        sizes = {step: size for step, size in sizes.items() if size[0] > least}
     if sizes and gradients.replicas:
         from_one_rank = {step for each in ranks.outlier_rank(sampled) for step in each.steps}
         sizes = {step: size for step, size in sizes.items() if step not in from_one_rank}

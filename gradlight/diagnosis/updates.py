@@ -84,7 +84,9 @@ def no_update(sampled: Sampled) -> list[Finding]:
         flags &= ~(zero & (checkups.grid("params", "scheduled").values.max(0) == 1))
     # In float32 a small tensor of large values may miss a gentle update, which does no harm while the rest moves.
     due = median(rates * grads / weights, 0) > 1e-5
-    flags &= zero | half | due | (flags.sum() > 0.5 * (counted > 0).sum())
+    # And all of a model may stand still once it has converged.
+    unfinished = checkups.against_guessing > 0.5 or _rate(checkups) < 1e-7
+    flags &= zero | half | due | (unfinished and flags.sum() > 0.5 * (counted > 0).sum())
     if not flags.any():
         return []
     places = np.flatnonzero(flags)
@@ -116,19 +118,25 @@ def large_updates(sampled: Sampled) -> list[Finding]:
         "activations": np.nanmax(sizes / np.where(sizes[0] > 0, np.maximum(sizes[0], 0.1), np.nan), initial=0),
         "loss": np.nanmax(losses / losses[0], initial=0) if losses[0] > 0 else 0,
     }
-    worst = max(growth, key=lambda key: growth[key] / RUNAWAY[key])
     blew_up = len(sampled.gradients.run.checkups()) > len(checkups)
+    ratio, limits = typical.max(), RUNAWAY
+    if ratio > 2 * LARGE_RATIO:
+        limits = {key: limit / 2 for key, limit in RUNAWAY.items()}
+    elif not checkups.look_fresh and ratio > LARGE_RATIO / 10:  # far less than that wrecks what was pretrained
+        growth["activations"], limits = (
+            np.nanmax(sizes / np.maximum(sizes[0], 1), initial=0),
+            RUNAWAY | {"activations": 10},
+        )
+        ratio = ratio * 10 if growth["activations"] > 10 else ratio
+    worst = max(growth, key=lambda key: growth[key] / limits[key])
+    ran_away = growth[worst] >= limits[worst]
     # The largest updates may have come between two check-ups.
     diverged = growth["weights"] > RUNAWAY["weights"] and (blew_up or growth["loss"] > RUNAWAY["loss"])
-    if typical.max() < LARGE_RATIO and not diverged:
-        return []
-    if growth[worst] < RUNAWAY[worst] and not blew_up:
+    if not diverged and not (ratio > LARGE_RATIO and (ran_away or blew_up)):
         return []
     row = int(typical.argmax())
     layers = [names[at] for at in np.argsort(-np.nan_to_num(ratios[row]))[:3]]
-    result = (
-        f"the {worst} grew {growth[worst]:.3g} times" if growth[worst] >= RUNAWAY[worst] else "the weights became NaN"
-    )
+    result = f"the {worst} grew {growth[worst]:.3g} times" if ran_away else "the weights became NaN"
     what = (
         f"One update moves a typical weight matrix by {typical[row]:.2g} times its own size at step "
         f"{checkups.steps[row]} "
@@ -151,7 +159,7 @@ def slow_updates(sampled: Sampled) -> list[Finding]:
     typical = median(ratios)
     ratio = float(median(typical[~early])) if (~early).any() else math.nan
     # A model that has converged, or is gently fine-tuned, moves as little. This one must have all its way to go.
-    against_guessing = median(checkups.series("against_guessing")[-4:])
+    against_guessing = checkups.against_guessing
     tails = median(checkups.known("params", "tail")[-1])
     untrained = (
         checkups.steps[0] == 0
@@ -177,6 +185,8 @@ def slow_updates(sampled: Sampled) -> list[Finding]:
 
 def epsilon(sampled: Sampled) -> list[Finding]:
     checkups = sampled.need("adam", LEAST_CHECKUPS)
+    if checkups.series("against_guessing")[0] < 0.1:  # it had converged before the run began
+        return []
     names, shares = checkups.names("adam"), checkups.known("adam", "below_eps")
     matrices = checkups.latest("params", "matrix")
     shares = np.where([bool(matrices.get(name)) for name in names], shares, np.nan)

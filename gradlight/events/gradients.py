@@ -23,8 +23,8 @@ class Grid(NamedTuple):
 
 def merged_order(lists: list[list[str]]) -> list[str]:
     """Each list is in the model's order, but a later one may add names, such as layers that were unfrozen."""
-    order: list[str] = []
-    for names in lists:
+    order: list[str] = list(lists[0]) if lists else []
+    for names in lists[1:]:
         known, anchor = set(order), None
         added: dict[str | None, list[str]] = {}
         for name in names:
@@ -104,6 +104,8 @@ class Gradients:
 
     def grid(self, view: str, statistic: str, steps: Steps | None = None, names: list[str] | None = None) -> Grid:
         steps, names = self.steps if steps is None else steps, self.names(view) if names is None else names
+        if not names:
+            return Grid(names, steps, np.zeros((len(steps), 0), np.float32))
         if view == "blocks":
             return Grid(names, steps, self._of_blocks(statistic, steps, names))
         return Grid(names, *self.run.matrix([tag(view, statistic, name) for name in names], steps))

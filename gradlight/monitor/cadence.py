@@ -73,8 +73,8 @@ class CheckupSchedule:
 
     def __init__(self, first_step: int, last_step: int | None, histogram_every: int) -> None:
         self._histogram_every, self._early = histogram_every, [0]
-        while (gap := max(math.ceil(self._early[-1] * (_CHECKUP_GROWTH - 1)), 1)) <= (histogram_every or 1 << 30):
-            self._early.append(self._early[-1] + gap)
+        while (step := max(math.ceil(self._early[-1] * _CHECKUP_GROWTH), 1)) < (histogram_every or 1 << 30):
+            self._early.append(step)
         steps = {*self._early, *(first_step + step for step in self._early), last_step or 0}
         self._coming = deque(sorted(step for step in steps if step >= first_step))
 

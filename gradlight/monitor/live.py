@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections import deque
 
 from gradlight.diagnosis import EPISODES, diagnose
@@ -14,6 +15,9 @@ from gradlight.monitor.step_record import StepRecord
 
 log = logging.getLogger(__name__)
 
+# At first every check-up is judged. Later, that may take only a small share of the time, which matters to tiny models.
+EAGER_UPDATES, TIME_SHARE = 500, 1e-3
+
 
 class LiveFindings:
     """Runs on rank 0, on the publisher's thread."""
@@ -23,12 +27,14 @@ class LiveFindings:
         self._events: deque[bytes] = deque(maxlen=1000)
         self._findings: list[Finding] = []
         self._logged: set[tuple[str, ...]] = set()
-        self._was_finite = True
+        self._was_finite, self._rested_at = True, 0.0
         if on:
             engine.events.listeners.append(self._events.append)
 
     def update(self, judge: bool, record: StepRecord | None = None, final: bool = False) -> list[Finding]:
         """The findings so far. A run's first NaN is judged at once, without waiting for a check-up."""
+        if judge and not final and self._engine.updates > EAGER_UPDATES:
+            judge = time.monotonic() >= self._rested_at
         if record is not None and self._was_finite and math.isnan(record.grad_norm or 0):
             judge, self._was_finite = True, False
         if self._on:
@@ -40,7 +46,9 @@ class LiveFindings:
             self._run.add(self._events.popleft())
         if not judge:
             return
+        start = time.thread_time()
         diagnosis = diagnose(Gradients(self._run), final=final)
+        self._rested_at = time.monotonic() + (time.thread_time() - start) / TIME_SHARE
         kinds = {finding.kind for finding in diagnosis.findings} | diagnosis.explained
         forgotten = [each for each in self._findings if each.kind in EPISODES and each.kind not in kinds]
         self._findings = [*diagnosis.findings, *forgotten]

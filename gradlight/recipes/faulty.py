@@ -1,4 +1,4 @@
-"""A model with a bug that only a rare batch shows, for trying the guard and `gradlight replay`."""
+"""Models with bugs, for trying the findings, the guard and `gradlight replay`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gradlight.recipes.data import TextData
 from gradlight.recipes.language_model import LanguageModel
+from gradlight.recipes.optimizers import configure
 from gradlight.recipes.transformer import BYTES
 
 
@@ -47,3 +48,14 @@ class SometimesPadded(TextData):
         ):
             batch[-1, -4:] = 0
         return batch
+
+
+class MiswiredLanguageModel(LanguageModel):
+    """It trains without an error, and its loss falls. But its loss gets probabilities, and one block never learns."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().loss(outputs.softmax(-1), targets)
+
+    def configure_optimizers(self) -> Any:
+        parameters = (p for name, p in self.named_parameters() if not name.startswith("blocks.1."))
+        return configure(parameters, self.make_optimizer, self.make_scheduler)

@@ -173,7 +173,7 @@ def with_teacher():
             soft = models["teacher"](x).softmax(1)
         return functional.cross_entropy(logits := student(x), y) + 0.1 * functional.cross_entropy(logits, soft)
 
-    return {"model": models, "loss": loss, "make": lambda _: torch.optim.Adam(student.parameters(), 3e-3)}
+    return {"model": models, "loss": loss}
 
 
 def gently_tuned(tmp_path):

@@ -35,6 +35,13 @@ def _in_eval(module: nn.Module, name: str, neighbour: nn.Module) -> Iterator[tup
         neighbour = child if child in weighted else neighbour
 
 
+def _resting(module: nn.Module, name: str) -> Iterator[str]:
+    """The outermost modules in eval mode, below ones that are not."""
+    for own, child in unwrapped(module).named_children():
+        inner = f"{name}.{own}" if name else own
+        yield from _resting(child, inner) if unwrapped(child).training else [inner]
+
+
 class EvalMode(BuiltInSignal):
     """The modes are those of the last backward before a step, as a GAN may switch them between its two halves."""
 
@@ -45,7 +52,10 @@ class EvalMode(BuiltInSignal):
 
     def before_backward(self) -> None:
         model = self.loop.model
-        self._found = [] if all(part.training for part in model.modules()) else list(_in_eval(model, "", model))
+        self._found = []
+        if not all(part.training for part in model.modules()):
+            self._found = list(_in_eval(model, "", model))
+            self.context.pending.names["resting"] += _resting(model, "") if unwrapped(model).training else ()
 
     def on_step(self, optimizer: Optimizer) -> None:
         trained = {p for p in parameters_of(optimizer) if p.grad is not None} if self._found else set()
@@ -54,4 +64,4 @@ class EvalMode(BuiltInSignal):
                 self.context.sample.details["in_eval"][name] = role
 
     def checkup(self, whole: HostSample, ranks: list[HostSample]) -> dict[str, Any]:
-        return {"in_eval": whole.details.get("in_eval", {})}
+        return {"in_eval": whole.details.get("in_eval", {}), "resting": whole.names.get("resting", [])}

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from gradlight.monitor.sample import HostSample
 from gradlight.monitor.signals.base import BuiltInSignal, norms, section, trainable
+from gradlight.stats.summary import Summary
 
 
 class Parameters(BuiltInSignal):
@@ -40,7 +41,7 @@ class Parameters(BuiltInSignal):
         still = {
             name: max(1 - (1 - change.zeros / change.count) / (1 - grads[name].zeros / grads[name].count), 0.0)
             for name, change in changes.items()
-            if name in grads and grads[name].zeros < grads[name].count
+            if name in grads and _tells(change, grads[name])
         }
         tails = {
             name: each.abs_max / math.hypot(each.mean, each.std) / math.sqrt(2 * math.log(each.count))
@@ -61,3 +62,9 @@ class Parameters(BuiltInSignal):
             **described,
         )
         return {"params": params, "grad_norm": whole.tables["grad"].global_norm if "grad" in whole.tables else None}
+
+
+def _tells(change: Summary, grad: Summary) -> bool:
+    """A large weight's change is sampled, which may miss the few rows of an embedding that had a gradient."""
+    touched = grad.count - grad.zeros
+    return touched > 0 and (change.count == grad.count or touched * change.count / grad.count >= 30)
