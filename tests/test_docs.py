@@ -15,9 +15,10 @@ import torch
 
 import gradlight as gl
 from gradlight.cli.program import CONF
+from gradlight.diagnosis import KINDS
 from gradlight.recipes.data import TextData
 from gradlight.recipes.language_model import LanguageModel
-from tests.cli.program import ROOT
+from tests.cli.program import ROOT, TINY, forked
 from tests.needs import need
 from tests.ranks import as_under_torchrun
 
@@ -45,11 +46,25 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), namespace)
 
 
-def test_the_readmes_three_lines(tmp_path):
-    namespace = {"Trainer": functools.partial(pl.Trainer, max_steps=1, devices=1, default_root_dir=tmp_path)}
-    exec(*blocks(PAGES[0], "python"), namespace)
+def test_the_readmes_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Linear(2, 2)
+    namespace = {
+        "Trainer": functools.partial(pl.Trainer, max_steps=1, devices=1, default_root_dir="lit"),
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters()),
+        "loader": torch.ones(2, 2),
+    }
+    exec("\n".join(blocks(PAGES[0], "python")), namespace)
     namespace["trainer"].fit(LanguageModel(), TextData())
-    assert "tap_norm/blocks.3" in gl.read(tmp_path)
+    assert "tap_norm/blocks.3" in gl.read("lit") and "grad_norm/weight" in gl.read("logs/run")
+
+
+def test_the_readmes_report_is_real_and_every_kind_of_finding_is_explained(tmp_path):
+    status, output = forked("train", "experiment=diagnose", *TINY, "trainer.max_steps=3", f"hydra.run.dir={tmp_path}")
+    shown = re.findall(r"^(\w+): ", *blocks(PAGES[0], "text"), re.MULTILINE)
+    assert status == 0 and [finding.kind for finding in gl.findings(tmp_path)] == shown, output
+    assert [kind for kind in KINDS if f"`{kind}`" not in (ROOT / "docs/findings.md").read_text()] == []
 
 
 def test_the_cpp_example_compiles():
