@@ -122,7 +122,8 @@ def test_the_record_of_an_incident(tmp_path, caplog):
 
 @pytest.mark.parametrize("guard_first", [False, True])
 def test_the_guard_shares_the_monitors_pass(tmp_path, guard_first):
-    callbacks = [gl.GradientMonitor(histogram_every_n_steps=0), gl.GradientGuard()][:: -1 if guard_first else 1]
+    monitor = gl.GradientMonitor(histogram_every_n_steps=0, diagnose=False)
+    callbacks = [monitor, gl.GradientGuard()][:: -1 if guard_first else 1]
     reads, add = [], Tally.add
 
     def counted(self, items, **options):

@@ -94,6 +94,7 @@ class GradientGuard(EngineCallback):
                 where = f"The last good weights are in {path}"
             else:
                 where = "Resume from an earlier checkpoint: none has been replaced by these weights."
+            guard.wait_for_disk()  # so that the incident and the checkpoint do not each hold a copy of the weights
             trainer.save_checkpoint(path, weights_only=False)
             if trainer.is_global_zero:
                 log.warning("gradlight: %s %s", self.stop_reason, where)
