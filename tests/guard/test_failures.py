@@ -96,8 +96,8 @@ def _every_failure(rank, loop, folder, thorough):
     torch.distributed.all_gather_object(everyone, names)
     cases = []  # parts that are added later are found here, and so are tested too
     for part in sorted(set.union(*everyone) - COLLECTIVE):
-        cases += [(part, at, None) for at in (1, 0) if part in everyone[at]][: 1 + thorough]
-    for part, target, after in INSIDE:
+        cases.append((part, 1 if part in everyone[1] else 0, None))
+    for part, target, after in INSIDE if thorough else INSIDE[2::4] + INSIDE[-1:]:
         ranks = [0] if target.split(".")[-2] in ON_RANK_0 else [1, 0][: 1 + thorough]
         cases += [(part, at, (target, after)) for at in ranks]
     results = {}

@@ -99,6 +99,8 @@ def test_what_counts_as_a_sample():
     assert got["weights"] is shared and isinstance(got["y"], np.ndarray)
     images, targets = taken(([torch.ones(3, n) for n in (1, 2, 3, 4)], [{"boxes": torch.ones(n, 4)} for n in range(4)]))
     assert [image.shape[1] for image in images] == [4, 4, 1] and [len(t["boxes"]) for t in targets] == [3, 3, 0]
+    two = [torch.ones(3, 1), torch.ones(3, 2)], [{"boxes": torch.ones(n, 4)} for n in (5, 6)]
+    assert [len(target["boxes"]) for target in Splitter(two).take(two, [1, 1])[1]] == [6, 6]
     assert [view.flatten().tolist() for view in taken(([x, x], y))[0]] == [[3, 3, 0]] * 2
     for unsplittable in (nn.utils.rnn.pack_sequence([x, x]), y[:2]), (x, object()), "text":
         with pytest.raises(CannotSplit):

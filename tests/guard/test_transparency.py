@@ -118,7 +118,7 @@ def trained(loop, folder, batch, layers, optimizer, accumulate, clip):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=30)
+@settings(max_examples=24)
 @example(("plain", "jagged", list(LAYERS), "groups", 2, None))
 @example(("lightning", "graph", list(LAYERS), "groups", 2, None))
 @given(

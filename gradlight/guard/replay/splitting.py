@@ -1,10 +1,11 @@
 """Finding the samples in a batch, and making another batch from some of them."""
 
+import functools
 from collections import Counter
 from collections.abc import Collection
 from enum import Enum
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -55,6 +56,19 @@ def _lists_of_alike(batch: Any) -> list[Any]:
     return found
 
 
+class _Reading(NamedTuple):
+    """One way to see samples in a batch."""
+
+    size: int
+    lists: bool = False  # whether the entries of lists are samples
+    outermost: bool = False  # whether the batch itself is such a list
+
+    def is_column(self, batch: Any, part: Any) -> bool:
+        """Whether that part of the batch has one entry for each sample."""
+        listed = self.lists and _is_list(part) and (self.outermost or part is not batch)
+        return (listed or _is_flat(part)) and _length(part) == self.size
+
+
 class Splitter:
     """Samples lie along dimension 0 of most of the batch's tensors, or else they are the entries of its lists.
 
@@ -75,26 +89,25 @@ class Splitter:
         lengths = Counter(_length(leaf) for leaf in leaves if _is_flat(leaf))
         if len(lengths) > 1:
             del lengths[1]  # broadcast to all samples
-        readings = [(size, False) for size, count in lengths.items() if 2 * count > lengths.total()]
+        readings = [_Reading(size) for size, count in lengths.items() if 2 * count > lengths.total()]
         for found in _lists_of_alike(batch):
-            self.size, self._lists = len(found), True
-            covers = all(self._per_sample(leaf) for leaf in leaves_in(batch, self._per_sample) if _is_flat(leaf))
-            is_fields = found is batch and (self.size == 2 or self.size not in seen)
+            reading = _Reading(len(found), lists=True, outermost=found is batch)
+            is_column = functools.partial(reading.is_column, batch)
+            covers = all(is_column(leaf) for leaf in leaves_in(batch, is_column) if _is_flat(leaf))
+            is_fields = reading.outermost and (reading.size == 2 or reading.size not in seen)
             if covers and not is_fields:
-                readings.append((self.size, True))
+                readings.append(reading)
         if len(lengths) > 1:  # then most tensors may agree by chance, as images do on their channels
-            readings.sort(key=lambda reading: not reading[1])
+            readings.sort(key=lambda reading: not reading.lists)
         if not readings:
             raise CannotSplit("its tensors differ in their length along dimension 0" if lengths else "it has no tensor")
-        self.size, self._lists = next((each for each in readings if each[0] in seen), readings[0])
+        self._reading = next((each for each in readings if each.size in seen), readings[0])
+        self.size = self._reading.size
 
     def take(self, batch: Any, rows: list[int]) -> Any:
         """The batch with those samples, in that order. They may repeat."""
-        offsets = SharedOffsets()
-        return map_where(self._per_sample, lambda column: _take(column, rows, offsets), batch)
-
-    def _per_sample(self, value: Any) -> bool:
-        return (_is_flat(value) or (self._lists and _is_list(value))) and _length(value) == self.size
+        offsets, is_column = SharedOffsets(), functools.partial(self._reading.is_column, batch)
+        return map_where(is_column, lambda column: _take(column, rows, offsets), batch)
 
 
 def _take(column: Any, rows: list[int], offsets: SharedOffsets) -> Any:
