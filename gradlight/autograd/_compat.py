@@ -149,8 +149,21 @@ class PassiveMode(TorchDispatchMode):
         """Does nothing inside another mode, whose end would remove this one in its own place."""
         if not torch._C._len_torch_dispatch_stack():
             _python_dispatch._push_mode(self)
+            self._run_backward = vars(torch.autograd)["_engine_run_backward"]
+            vars(torch.autograd)["_engine_run_backward"] = self._backward_unseen
+
+    def _backward_unseen(self, *args: Any, **kwargs: Any) -> Any:
+        """Under any mode, some derivatives take another route and round differently. So this one steps aside for a
+        backward pass inside forward, such as a gradient penalty's."""
+        self.stop()
+        try:
+            return self._run_backward(*args, **kwargs)
+        finally:
+            self.start()
 
     def stop(self) -> None:
+        if vars(torch.autograd)["_engine_run_backward"] == self._backward_unseen:
+            vars(torch.autograd)["_engine_run_backward"] = self._run_backward
         above: list[Any] = []
         while self in _python_dispatch._get_current_dispatch_mode_stack():
             above.append(_python_dispatch._pop_mode())

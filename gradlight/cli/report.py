@@ -104,10 +104,10 @@ def show(gradients: Gradients, diagnosis: Diagnosis, most_rows: int | None = Non
     if not diagnosis.findings:
         if gradients.run.damage:
             console.print("Nothing was found in the part that could be read.")
-        elif gradients.counts:
+        elif gradients.has_rows:
             console.print(f"No findings. Checked: {', '.join(diagnosis.checked)}.", style="green")
         else:
-            console.print("No gradient was sampled, so nothing can be said of this run.", style="yellow")
+            console.print("No layer's gradient was sampled, so this run cannot be called healthy.", style="yellow")
     reasons = defaultdict(list)
     for what, reason in diagnosis.not_checked.items():
         reasons[reason].append(what)

@@ -69,6 +69,8 @@ class Sampled:
             raise NotChecked(
                 "the run is too short" if count or len(self.checkups) < least else "it could not be measured"
             )
+        if key == "params":
+            self.need_gradients()
         return self.checkups
 
     def need_forward(self) -> None:
@@ -80,8 +82,8 @@ class Sampled:
             raise NotChecked("no forward pass was seen. In a plain loop, call run.batch(batch) before it")
 
     def need_gradients(self) -> None:
-        if not self.gradients.counts:
-            raise NotChecked("no gradient was sampled")
+        if not self.gradients.has_rows:
+            raise NotChecked("no layer's gradient was sampled")
 
     def _grid(self, view: str, statistic: str) -> Grid:
         return self.gradients.grid(view, statistic, self.steps)

@@ -99,8 +99,7 @@ def _origin(sampled: Sampled, step: int, incident: dict[str, Any] | None) -> tup
 def nonfinite(sampled: Sampled) -> list[Finding]:
     incidents = _incidents(sampled, spikes=False)
     if not (when := sorted({*_bad_steps(sampled), *(incident["step"] for incident in incidents)})):
-        if not incidents and not sampled.gradients.taps:
-            sampled.need_gradients()
+        sampled.need_gradients()
         return []
     subject, layers, where = _origin(
         sampled, when[0], next((each for each in incidents if each["step"] == when[0]), None)

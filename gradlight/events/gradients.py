@@ -65,6 +65,11 @@ class Gradients:
     def __bool__(self) -> bool:
         return bool(self.params or self.taps or self.incidents or tags.GRAD_NORM in self._tags or self.run.checkups())
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether any layer's gradient was measured."""
+        return any(name in self.counts for name in self.params) or any(f"tap_norm/{n}" in self._tags for n in self.taps)
+
     def module_of(self, name: str) -> str:
         return name if name in self._groups else name.rpartition(".")[0] or name
 

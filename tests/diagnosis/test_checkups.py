@@ -253,6 +253,70 @@ def test_a_run_that_never_uses_a_gradient_is_not_healthy(tmp_path, mistake):
     assert [finding.kind for finding in gl.findings(tmp_path)] == ["no_update"]
 
 
+ODD = {
+    "no rows": {"params": "optional:none"},
+    "taps only": {"params": "optional:none", "taps": "0"},
+    "groups": {"group_by": "*"},
+    "no check-ups": {"diagnose": False},
+    "no histograms": {"histogram_every_n_steps": 0},
+    "no matrix": {"make": lambda model: torch.optim.Adam([model.requires_grad_(False)[5].bias.requires_grad_()])},
+    "a closed form": {"loss": lambda model, x, y: sum(p.square().sum() for p in model.parameters()) - 100},
+}
+
+
+@pytest.mark.parametrize("odd", ODD)
+@pytest.mark.parametrize("steps", [1, 45])
+def test_a_run_that_shows_little_says_what_was_not_checked(tmp_path, capsys, odd, steps):
+    train(tmp_path, steps=steps, **ODD[odd])
+    _, content = printed(capsys, tmp_path)
+    assert content["findings"] == [] and sorted([*content["checked"], *content["not_checked"]]) == sorted(KINDS)
+    report.main([str(tmp_path)])
+    assert ("No findings" in capsys.readouterr().out) == (odd != "no rows")
+
+
+def test_a_nan_is_placed_where_backward_met_it_and_its_layers_are_not_called_dead(tmp_path):
+    class Backwards(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.late, self.early, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+
+        def forward(self, x):
+            return self.head(gl.rewrite(self.late(self.early(x)), lambda grad: grad * torch.nan))
+
+    train(tmp_path / "order", Backwards(), 25, every_n_steps=1, guard={"max_skips": 99, "max_incidents": 0})
+    assert [(each.kind, each.layers[0]) for each in gl.findings(tmp_path / "order")] == [("nonfinite", "late.weight")]
+
+    def masked(model, x, y):
+        hidden = gl.tap(gl.rewrite(model[0](x), torch.nan_to_num), "masked")
+        return functional.cross_entropy(
+            model[1:](gl.rewrite(hidden, lambda grad: grad.index_fill(1, y[:1], torch.nan))), y
+        )
+
+    train(tmp_path / "tap", steps=3, loss=masked)
+    assert [(each.kind, each.layers) for each in gl.findings(tmp_path / "tap")] == [("nonfinite", ["masked"])]
+
+
+@pytest.mark.parametrize("every", [1, 20])
+def test_sgd_leaving_a_plateau_is_no_spike(tmp_path, every):
+    model = nn.ParameterList(torch.full((1,), 1e-3) for _ in "ab")
+    options = {"loss": lambda m, x, y: (m[0] * m[1] - 1).square().sum(), "every_n_steps": every, "guard": True}
+    run, seen = train(tmp_path, model, 200, make=lambda m: torch.optim.SGD(m.parameters(), 0.025), **options)
+    norms = gl.read(tmp_path)["overview/grad_norm"][1]
+    assert norms.max() > 100 * norms[0] and (seen, run.findings, run.incidents) == ({}, [], [])
+
+
+def test_an_incident_whose_step_was_trained_again_is_from_an_earlier_attempt(tmp_path, capsys):
+    calls = iter(range(99))
+    train(tmp_path, steps=6, guard=True, loss=through(lambda x: x * torch.nan if next(calls) == 3 else x))
+    train(tmp_path, steps=2, guard=True, step=4)
+    assert [finding.kind for finding in gl.findings(tmp_path)] == ["nonfinite"]
+    train(tmp_path, steps=4, guard=True, step=2)
+    _, content = printed(capsys, tmp_path)
+    assert content["findings"] == [] and [(each["step"], each["earlier"]) for each in content["incidents"]] == [
+        (3, True)
+    ]
+
+
 def test_under_lightning_the_last_update_is_a_checkup(tmp_path):
     def loss_of(m, batch):
         m.net.train(m.global_step < 58)

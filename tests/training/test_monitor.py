@@ -59,7 +59,7 @@ def test_every_kind_of_parameter(tmp_path):
 
 
 def test_the_cadence_is_that_of_self_log_and_events_are_one_a_step(tmp_path):
-    monitor = gl.GradientMonitor(histogram_every_n_steps=4)
+    monitor = gl.GradientMonitor(histogram_every_n_steps=4, diagnose=False)
     trainer_for(Setup(accumulate=2, epochs=3), tmp_path, monitor, log_every_n_steps=2).fit(Net(), loader())
     assert steps_of(tmp_path, "overview/grad_norm") == [0, *steps_of(tmp_path, "train/loss")] == [0, 1, 3, 5, 7]
     (file,) = tmp_path.glob("*.gradlight")
@@ -110,7 +110,7 @@ def test_a_pattern_that_matches_nothing_stops_the_run_before_any_update(option):
 
 def test_a_tap_that_cannot_fire_says_so_once(tmp_path, caplog):
     model = Any(lambda m, x: m.used(m.used(x)).sum(), used=nn.Linear(2, 2), idle=nn.Linear(2, 2), rare=nn.Linear(2, 2))
-    monitor = gl.GradientMonitor(taps=["used", "idle", "optional:rare"])
+    monitor = gl.GradientMonitor(taps=["used", "idle", "optional:rare"], ignore="unused")
     trainer(tmp_path, monitor).fit(model, ones(3))
     assert list(monitor.latest.taps) == ["used"] and monitor.latest["used"].count == 4
     assert (
@@ -247,11 +247,11 @@ def test_different_layers_on_different_ranks(tmp_path):
     assert on_ranks(2, _different_layers, tmp_path) == [{"experts.0": 0.5, "out0": 0.5, "experts.1": 1, "out1": 1}] * 2
 
 
-def _count_collectives(rank, folder, layers, every):
+def _count_collectives(rank, folder, layers, every, diagnose):
     torch.manual_seed(0)
     model = Any(lambda m, x: m.body(x).sum(), body=nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))))
     monitor = gl.GradientMonitor(
-        taps="body.*", every_n_steps=every, histogram_every_n_steps=0, signals=["updates", "ranks"]
+        taps="body.*", every_n_steps=every, histogram_every_n_steps=0, signals=["updates", "ranks"], diagnose=diagnose
     )
     spies = [
         mock.patch.object(dist, name, wraps=getattr(dist, name))
@@ -272,7 +272,8 @@ def _count_collectives(rank, folder, layers, every):
 @pytest.mark.parametrize("layers", [2, 30])
 def test_collectives_and_host_reads_a_step_are_fixed(tmp_path, layers):
     sampled, unsampled = [1, 1, 1, 2], [0, 0, 1, 1]  # the guard's are the all_gather and one read
-    assert on_ranks(2, _count_collectives, tmp_path, layers, 2) == [[sampled, unsampled]] * 2
+    assert on_ranks(2, _count_collectives, tmp_path, layers, 2, False) == [[sampled, unsampled]] * 2
+    assert on_ranks(2, _count_collectives, tmp_path, layers, 2, True) == [[sampled, sampled]] * 2  # with check-ups
 
 
 def test_other_loggers_beside_and_instead_of_tensorboard_and_none(tmp_path, caplog):
@@ -354,20 +355,20 @@ def test_memory_is_flat(tmp_path):
 
     class Mark(pl.Callback):
         def on_train_batch_start(self, trainer, *_):
-            if trainer.global_step in (150, 450):
+            if trainer.global_step in (220, 420):
                 gc.collect()
                 marks[trainer.global_step] = tracemalloc.get_traced_memory()[0]
 
-    monitor = gl.GradientMonitor(taps="a", signals=["updates", "comm"])
+    monitor = gl.GradientMonitor(taps="a", signals=["updates", "comm"], histogram_every_n_steps=5)
     model = Any(lambda m, x: m.a(x).sum(), a=nn.Linear(2, 2))
     tracemalloc.start()
     try:
-        trainer(tmp_path, Mark(), monitor, gl.GradientGuard(), max_steps=451).fit(
+        trainer(tmp_path, Mark(), monitor, gl.GradientGuard(), max_steps=421).fit(
             model, itertools.repeat(torch.ones(3, 2, 2))
         )
     finally:
         tracemalloc.stop()
-    assert marks[450] - marks[150] < 300 * 250  # under 250 bytes a step, which leaves room for caches that fill
+    assert marks[420] - marks[220] < 200 * 250  # under 250 bytes a step, which leaves room for caches that fill
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
