@@ -52,7 +52,7 @@ def _change(series: dict[str, float], cliff: bool) -> float:
 
 def _trend(sampled: Sampled, kind: str) -> list[Finding]:
     sampled.need_gradients()
-    if not sampled.final and (len(sampled.steps) < 3 or np.ptp(sampled.steps) < LEAST_UPDATES):
+    if not sampled.final and np.ptp(sampled.steps) < LEAST_UPDATES:
         return []
     wide = (
         (series, cliff)

@@ -12,10 +12,15 @@ from gradlight.events.text import listed
 LEAST_CHECKUPS = 4
 SCHEDULED_ZERO = 200  # updates for which a scheduler may hold a rate at zero, as one that moves once an epoch does
 NEGLIGIBLE = 1e-4  # of the model's root-mean-square gradient. Below it lie the biases that get only rounding noise.
-LARGE_RATIO = 0.25  # of a typical weight matrix, moved in one update
-RUNAWAY = {"weights": 5.0, "activations": 300.0, "loss": 10.0}  # times their size at the start
+# How far one update moves the median weight matrix, relative to its size, and how much must then grow.
+RUNAWAY = [
+    (0.25, {"weights": 5, "activations": 300, "loss": 10}),
+    (0.5, {"weights": 2.5, "activations": 150, "loss": 5}),
+]
+RUNAWAY_FROM_PRETRAINED = 0.025, {"activations": 10}
 SLOW_RATIO = {"untrained": 5e-4, "unknown": 2e-6}
-SLOW_UPDATES = {"training": 200, "ended": 75}  # that a run gets to leave a plateau, unless its updates are far smaller
+# The updates that a run gets to leave a plateau. With updates that many times smaller, it gets fewer.
+PATIENCE = {"training": [(1000, 1), (200, 5), (50, 100)], "ended": [(75, 1), (50, 100)]}
 FLAT = 0.9  # of the first loss
 EPSILON_SHARE = 0.9
 
@@ -107,40 +112,39 @@ def no_update(sampled: Sampled) -> list[Finding]:
     return [finding("no_update", layers, span(checkups.steps), what + cause, remedy, unmoved_share=share, lr=rate)]
 
 
-def large_updates(sampled: Sampled) -> list[Finding]:
-    checkups = sampled.need("params")
-    ratios, weights, names = _ratios(checkups), _weight_sizes(checkups), checkups.names("params")
-    typical = np.nan_to_num(median(ratios))
-    grown = np.where(np.isnan(ratios).all(0), np.nan, weights / weights[0])
-    sizes, losses = checkups.known("layers", "size"), checkups.series("recent_loss")
-    growth = {
-        "weights": np.nanmax(median(grown), initial=0),
-        "activations": np.nanmax(sizes / np.where(sizes[0] > 0, np.maximum(sizes[0], 0.1), np.nan), initial=0),
+def _growth(checkups: Checkups, ratios: Any) -> dict[str, float]:
+    """The most times their first size that the median weight matrix, any layer's output and the loss have been."""
+    weights, sizes, losses = _weight_sizes(checkups), checkups.known("layers", "size"), checkups.series("recent_loss")
+    least = 0.1 if checkups.look_fresh else 1.0  # a fresh model's outputs start small, and a new head's do too
+    return {
+        "weights": np.nanmax(median(np.where(np.isnan(ratios).all(0), np.nan, weights / weights[0])), initial=0),
+        "activations": np.nanmax(sizes / np.maximum(sizes[0], least), initial=0),
         "loss": np.nanmax(losses / losses[0], initial=0) if losses[0] > 0 else 0,
     }
-    blew_up = len(sampled.gradients.run.checkups()) > len(checkups)
-    ratio, limits = typical.max(), RUNAWAY
-    if ratio > 2 * LARGE_RATIO:
-        limits = {key: limit / 2 for key, limit in RUNAWAY.items()}
-    elif not checkups.look_fresh and ratio > LARGE_RATIO / 10:  # far less than that wrecks what was pretrained
-        growth["activations"], limits = (
-            np.nanmax(sizes / np.maximum(sizes[0], 1), initial=0),
-            RUNAWAY | {"activations": 10},
-        )
-        ratio = ratio * 10 if growth["activations"] > 10 else ratio
-    worst = max(growth, key=lambda key: growth[key] / limits[key])
-    ran_away = growth[worst] >= limits[worst]
+
+
+def large_updates(sampled: Sampled) -> list[Finding]:
+    checkups = sampled.need("params")
+    ratios, names, losses = _ratios(checkups), checkups.names("params"), checkups.series("recent_loss")
+    typical, growth = np.nan_to_num(median(ratios)), _growth(checkups, ratios)
+    became_nan = len(sampled.gradients.run.checkups()) > len(checkups)
+    rules = [*RUNAWAY, *([] if checkups.look_fresh else [RUNAWAY_FROM_PRETRAINED])]
+    ran_away = {key for ratio, limits in rules if typical.max() > ratio for key in limits if growth[key] > limits[key]}
     # The largest updates may have come between two check-ups.
-    diverged = growth["weights"] > RUNAWAY["weights"] and (blew_up or growth["loss"] > RUNAWAY["loss"])
-    if not diverged and not (ratio > LARGE_RATIO and (ran_away or blew_up)):
+    if growth["weights"] > RUNAWAY[0][1]["weights"] and (became_nan or growth["loss"] > RUNAWAY[0][1]["loss"]):
+        ran_away.add("weights")
+    if not became_nan and "loss" not in ran_away:  # weights also grow fast on the straight way to a solution
+        solved = 0 <= losses[-1] < 0.2 * losses[0]
+        ran_away = set() if solved or (not sampled.final and checkups.span < 20) else ran_away
+    if not ran_away and not (became_nan and typical.max() > RUNAWAY[0][0]):
         return []
     row = int(typical.argmax())
     layers = [names[at] for at in np.argsort(-np.nan_to_num(ratios[row]))[:3]]
-    result = f"the {worst} grew {growth[worst]:.3g} times" if ran_away else "the weights became NaN"
+    result = " and ".join(f"the {key} grew {growth[key]:.3g} times" for key in growth if key in ran_away)
     what = (
         f"One update moves a typical weight matrix by {typical[row]:.2g} times its own size at step "
-        f"{checkups.steps[row]} "
-        f"({layers[0]} by {np.nanmax(ratios[row]):.2g}), and {result} in {during(checkups.steps)}."
+        f"{checkups.steps[row]} ({layers[0]} by {np.nanmax(ratios[row]):.2g}), and "
+        f"{result or 'the weights became NaN'} in {during(checkups.steps)}."
     )
     remedy = f"Lower the learning rate, now {_rate(checkups, row):.2g}, tenfold or more, or add warm-up."
     evidence = {"update_ratio": typical[row], "lr": _rate(checkups, row), "growth": growth}
@@ -149,7 +153,7 @@ def large_updates(sampled: Sampled) -> list[Finding]:
 
 def slow_updates(sampled: Sampled) -> list[Finding]:
     checkups = sampled.need("params", LEAST_CHECKUPS)
-    if checkups.span < 40:
+    if checkups.span < 50:
         raise NotChecked("the run is too short")
     losses, ratios = checkups.series("recent_loss"), _ratios(checkups)
     if not np.isfinite(losses[-1]):
@@ -166,10 +170,9 @@ def slow_updates(sampled: Sampled) -> list[Finding]:
         and checkups.look_fresh
         and (against_guessing > 0.8 if np.isfinite(against_guessing) else tails < 0.6)
     )
-    limit = SLOW_RATIO["untrained" if untrained else "unknown"]
-    if checkups.span < SLOW_UPDATES["ended" if sampled.final else "training"]:
-        limit /= 100
-    flat = abs(last - first) < (1 - FLAT) * abs(first)
+    stricter = min(by for updates, by in PATIENCE["ended" if sampled.final else "training"] if checkups.span >= updates)
+    limit = SLOW_RATIO["untrained" if untrained else "unknown"] / stricter
+    flat = first - last < (1 - FLAT) * abs(first)
     settled = against_guessing < 0.5 or np.nanmax(typical, initial=0) > 10 * limit or checkups.steps[0] > 0
     if not (ratio < limit and flat) or settled or _warming_up(checkups).any():
         return []
