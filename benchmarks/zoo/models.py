@@ -200,7 +200,7 @@ def minilm():
     return Task(Pooled(name), batch, 3e-5, "encoder.encoder.layer.3.intermediate.dense", fused, clip=1.0, steps=100)
 
 
-# These are kept aside: no threshold was chosen by looking at them.
+# These were kept aside until the thresholds had been chosen.
 
 
 def tabular():

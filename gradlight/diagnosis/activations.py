@@ -24,7 +24,7 @@ def _where_seen(check: Callable[[Sampled, Checkups], list[Finding]]) -> Callable
 
     def checked(sampled: Sampled) -> list[Finding]:
         checkups = sampled.need("forward")
-        if len(checkups) < LEAST_CHECKUPS and not sampled.final:
+        if len(sampled.gradients.run.checkups()) < LEAST_CHECKUPS and not sampled.final:
             return []
         if not (found := check(sampled, checkups)):
             sampled.need_forward()
@@ -61,13 +61,18 @@ def input_scale(sampled: Sampled, checkups: Checkups) -> list[Finding]:
     return []
 
 
+def huge_from_the_start(checkups: Checkups) -> bool:
+    first = checkups.known("layers", "size")[0]
+    return bool(checkups.look_fresh and checkups.steps[0] == 0 and np.nanmax(first, initial=0) > HUGE)
+
+
 @_where_seen
 def activation_scale(sampled: Sampled, checkups: Checkups) -> list[Finding]:
     names, sizes = checkups.names("layers"), checkups.known("layers", "size")
     if not names:
         return []
     first, last = np.nan_to_num(sizes[0]), np.nan_to_num(sizes[-1])
-    if checkups.look_fresh and checkups.steps[0] == 0 and first.max() > HUGE:
+    if huge_from_the_start(checkups):
         start, top = int(np.argmax(first > min(first.max() ** 0.5, HUGE / 5))), int(first.argmax())
         what = (
             f"Activations are huge from the start: a mean size of {first[start]:.3g} at {names[start]}, where "

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradlight.diagnosis.activations import huge_from_the_start
 from gradlight.diagnosis.base import Finding, NotChecked, Sampled, during, finding, span
 from gradlight.diagnosis.checkups import Checkups, median
 from gradlight.events.text import listed
@@ -13,14 +14,11 @@ LEAST_CHECKUPS = 4
 SCHEDULED_ZERO = 200  # updates for which a scheduler may hold a rate at zero, as one that moves once an epoch does
 NEGLIGIBLE = 1e-4  # of the model's root-mean-square gradient. Below it lie the biases that get only rounding noise.
 # How far one update moves the median weight matrix, relative to its size, and how much must then grow.
-RUNAWAY = [
-    (0.25, {"weights": 5, "activations": 300, "loss": 10}),
-    (0.5, {"weights": 2.5, "activations": 150, "loss": 5}),
-]
+RUNAWAY = [(0.25, {"weights": 5, "activations": 300, "loss": 10}), (0.5, {"weights": 4, "activations": 150, "loss": 5})]
 RUNAWAY_FROM_PRETRAINED = 0.025, {"activations": 10}
-SLOW_RATIO = {"untrained": 5e-4, "unknown": 2e-6}
+SLOW_RATIO = {"untrained": 2e-4, "unknown": 2e-6}
 # The updates that a run gets to leave a plateau. With updates that many times smaller, it gets fewer.
-PATIENCE = {"training": [(1000, 1), (200, 5), (50, 100)], "ended": [(75, 1), (50, 100)]}
+PATIENCE = {"training": [(1000, 1), (200, 2), (50, 100)], "ended": [(75, 1), (50, 100)]}
 FLAT = 0.9  # of the first loss
 EPSILON_SHARE = 0.9
 
@@ -125,6 +123,8 @@ def _growth(checkups: Checkups, ratios: Any) -> dict[str, float]:
 
 def large_updates(sampled: Sampled) -> list[Finding]:
     checkups = sampled.need("params")
+    if huge_from_the_start(checkups):  # that makes SGD's updates large at any rate
+        return []
     ratios, names, losses = _ratios(checkups), checkups.names("params"), checkups.series("recent_loss")
     typical, growth = np.nan_to_num(median(ratios)), _growth(checkups, ratios)
     became_nan = len(sampled.gradients.run.checkups()) > len(checkups)
