@@ -24,6 +24,7 @@ def pytest_configure(config):
 def isolated():
     environment = dict(os.environ)
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off for the process
     yield
     os.environ.clear()
     os.environ.update(environment)

@@ -91,7 +91,7 @@ def test_shipped_experiments_learn_with_no_incident_and_no_finding(tmp_path, ove
 
 def test_the_incident_walk_through(tmp_path):
     output = train(tmp_path, "experiment=incident", "trainer.max_steps=27", "ranks.stages=2", ranks=4)
-    (command,) = re.findall(r"gradlight (replay \S+)", output)
+    (command,) = set(re.findall(r"gradlight (replay \S+)", output))
     status, output = forked(*command.split())
     assert status == 0 and "rank         1\n" in output and "SqrtBackward0" in output and ".sqrt() + 1e-3)" in output
     status, output = forked(
