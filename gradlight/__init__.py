@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from gradlight.comm.scope import cross_rank as cross_rank
     from gradlight.diagnosis import findings as findings
     from gradlight.events.reader import read as read
+    from gradlight.integrations.huggingface.callback import TransformersCallback as TransformersCallback
     from gradlight.integrations.lightning.guard import GradientGuard as GradientGuard
     from gradlight.integrations.lightning.monitor import GradientMonitor as GradientMonitor
     from gradlight.integrations.lightning.pipeline.module import PipelineModule as PipelineModule
@@ -49,6 +50,7 @@ _HOMES = {
     "State": "autograd.state",
     "Summary": "stats.summary",
     "Tap": "autograd.tap",
+    "TransformersCallback": "integrations.huggingface.callback",
     "backward_graph": "autograd.graph",
     "check_gradients": "autograd.check",
     "cross_rank": "comm.scope",

@@ -67,7 +67,7 @@ def activation_scale(sampled: Sampled, checkups: Checkups) -> list[Finding]:
     if not names:
         return []
     first, last = np.nan_to_num(sizes[0]), np.nan_to_num(sizes[-1])
-    if checkups.look_fresh and checkups.steps[0] == 0 and first.max() > HUGE:
+    if checkups.look_fresh and checkups.from_the_start and first.max() > HUGE:
         start, top = int(np.argmax(first > min(first.max() ** 0.5, HUGE / 5))), int(first.argmax())
         what = (
             f"Activations are huge from the start: a mean size of {first[start]:.3g} at {names[start]}, where "
@@ -131,7 +131,7 @@ def saturated(sampled: Sampled, checkups: Checkups) -> list[Finding]:
         shares[-1] > SATURATED["from the start"]
     )
     flags &= (
-        checkups.look_fresh and checkups.steps[0] == 0 and not median(checkups.series("against_guessing")[:3]) < 0.5
+        checkups.look_fresh and checkups.from_the_start and not median(checkups.series("against_guessing")[:3]) < 0.5
     )
     if not _has_learned(checkups) and len(checkups) >= 2 * LEAST_CHECKUPS:
         flags |= (shares[-LEAST_CHECKUPS:] > SATURATED["later"]).all(0) & (shares[0] < SATURATED["from the start"])

@@ -31,6 +31,11 @@ class Checkups:
         """How many updates they cover."""
         return int(self.steps[-1] - self.steps[0]) + 1 if len(self) else 0
 
+    @property
+    def from_the_start(self) -> bool:
+        """False for a run that was first watched after a resume. Hugging Face numbers the first update 1."""
+        return bool(self.steps[0] <= 1)
+
     def having(self, key: str) -> list[tuple[int, Any]]:
         """The (step, value) of those in which this entry is there and not empty."""
         return [(int(step), note[key]) for step, note in zip(self.steps, self.notes, strict=True) if note.get(key)]

@@ -154,7 +154,7 @@ def slow_updates(sampled: Sampled) -> list[Finding]:
     against_guessing = median(checkups.series("against_guessing")[-4:])
     tails = median(checkups.known("params", "tail")[-1])
     untrained = (
-        checkups.steps[0] == 0
+        checkups.from_the_start
         and checkups.look_fresh
         and (against_guessing > 0.8 if np.isfinite(against_guessing) else tails < 0.6)
     )
@@ -162,7 +162,7 @@ def slow_updates(sampled: Sampled) -> list[Finding]:
     if checkups.span < SLOW_UPDATES["ended" if sampled.final else "training"]:
         limit /= 100
     flat = abs(last - first) < (1 - FLAT) * abs(first)
-    settled = against_guessing < 0.5 or np.nanmax(typical, initial=0) > 10 * limit or checkups.steps[0] > 0
+    settled = against_guessing < 0.5 or np.nanmax(typical, initial=0) > 10 * limit or not checkups.from_the_start
     if not (ratio < limit and flat) or settled or _warming_up(checkups).any():
         return []
     layers = [checkups.names("params")[at] for at in np.argsort(np.nan_to_num(median(ratios, 0), nan=np.inf))[:3]]

@@ -185,9 +185,10 @@ class Engine:
             self.in_backward = False
         # FSDP keeps a gradient to itself while it accumulates, so there no change need show.
         reached = [o for o, now in self._versions().items() if self.loop.layout.sharded or now != before.get(o)]
-        if not self._reads_gradients:
+        reads = self._reads_gradients and not self.loop.accumulating
+        if not reads:
             self._early.clear()
-        for optimizer in reached if self.loop.averages_in_backward and self._reads_gradients else ():
+        for optimizer in reached if self.loop.averages_in_backward and reads else ():
             step = self._steps.get(optimizer)
             if not (step and step.past_clipping) and (reading := self._read(optimizer)):
                 self._early[optimizer] = reading

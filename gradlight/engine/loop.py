@@ -24,6 +24,7 @@ class Loop(ABC):
         averages_in_backward: False if the user's code averages the replicas' gradients, after backward.
         clips: whether the loop is known to clip.
         sets_true_units: whether it runs each forward pass under `gl.gradient_scale`.
+        counts_from: the number of a run's first update on the x-axis.
         timeout: for the collectives on the host.
     """
 
@@ -34,6 +35,7 @@ class Loop(ABC):
     averages_in_backward: bool = True
     clips: bool = False
     sets_true_units: bool = False
+    counts_from: int = 0
     timeout: timedelta | None = None
 
     @property
@@ -58,6 +60,11 @@ class Loop(ABC):
     def accumulate(self) -> int | None:
         """The number that each batch's loss is divided by, if that is known."""
         return None
+
+    @property
+    def accumulating(self) -> bool:
+        """After a backward pass: whether another one is known to come before the step."""
+        return False
 
     @property
     def last_step(self) -> int | None:

@@ -80,7 +80,9 @@ class StepHooks(contextlib.ExitStack):
         self._enter(optimizer, False)
         self._in_scaler = True
         try:
-            result = step(optimizer, *args, **kwargs)
+            # accelerate has just replaced the optimizer's `step` with one that it took before gradlight began.
+            with wrapped_method(optimizer, "step", functools.partial(self._step, optimizer, optimizer)):
+                result = step(optimizer, *args, **kwargs)
         finally:
             self._in_scaler = False
         self._leave(optimizer)

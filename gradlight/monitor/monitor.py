@@ -145,7 +145,7 @@ class Monitor(Client):
 
     def end_update(self, update: Update) -> None:
         step, plan, taps = self._engine.step, self._plan, self._taps
-        due = self._cadence.end(plan, update.first_step, step, set(update.stepped))
+        due = self._cadence.end(plan, self._from_zero(update.first_step), self._from_zero(step), set(update.stepped))
         if self._collector is None:
             return
         sample = self._collector.take_sample()
@@ -156,7 +156,7 @@ class Monitor(Client):
             self._stop_collecting()
         plan, progress = plan._replace(sampled=due), Progress(self._engine.updates + 1, self._passes, regular=False)
         if plan.checkup and self._checkups:
-            progress = progress._replace(regular=self._checkups.done(step))
+            progress = progress._replace(regular=self._checkups.done(self._from_zero(step)))
             sample.tallies["recent_loss"] = self._losses.take()
         if plan.measured:
             sample.tallies["logs"] = self._logs.take(before=step)
@@ -195,12 +195,18 @@ class Monitor(Client):
     def _open(self, step: int) -> None:
         self._opened, loop = True, self._engine.loop
         if self._options.diagnose:
-            self._checkups = CheckupSchedule(step, loop.last_step, self._cadence.histogram_every)
+            last = None if loop.last_step is None else self._from_zero(loop.last_step)
+            self._checkups = CheckupSchedule(self._from_zero(step), last, self._cadence.histogram_every)
         if loop.layout.rank == 0:
             self._engine.events.note_attempt(step)
             self._engine.safety.call("the HParams entry", self._write_opening)
 
+    def _from_zero(self, step: int) -> int:
+        """The schedules count updates from 0, whatever the x-axis does."""
+        return step - self._engine.loop.counts_from
+
     def _plan_for(self, step: int) -> Plan:
+        step = self._from_zero(step)
         plan = self._cadence.plan(step)
         return self._checkups.added_to(plan, step) if self._checkups else plan
 

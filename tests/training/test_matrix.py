@@ -113,14 +113,15 @@ def fit(setup, folder, loop):
     return results[1]
 
 
-def assert_right(setup, folder, ranks):
+def assert_right(setup, folder, ranks, first_step=0, unwritten=()):
     expected, final = reference(setup)
     rel = TOLERANCE[setup.precision]
     # A replica's own gradient of a weight that is tied across stages is seen in its parts.
     ignore = ("epoch", "rank_norm") if setup.stages > 1 else ("epoch",)
     ignore += ("train/loss",) * (setup.none_at is not None)  # Lightning repeats the last value there
     ignore += ("adam_", "overview/update_norm")  # a check-up's, which have tests of their own
-    expected.assert_in(gl.read(folder), rel, ignore)
+    curves = {tag: (steps - first_step, values) for tag, (steps, values) in gl.read(folder).items()}
+    expected.assert_in(curves, rel, (*ignore, *unwritten))
     for own in ranks:
         torch.testing.assert_close(
             own,

@@ -9,6 +9,8 @@ import lightning.pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy
 from lightning_utilities.core import rank_zero
 
+from gradlight.integrations.kinds import is_a as is_a
+
 if TYPE_CHECKING:
     Callback = pl.Callback
 else:
@@ -19,11 +21,6 @@ else:
 
     class Callback(pl.Callback, pytorch_lightning.Callback):
         """Lightning ships under two names, and each one's Trainer accepts only its own callbacks."""
-
-
-def is_a(value: object, *class_names: str) -> bool:
-    """isinstance by name, which holds for both of Lightning's packages."""
-    return any(kind.__name__ in class_names for kind in type(value).__mro__)
 
 
 def logger_step(trainer: pl.Trainer) -> int:

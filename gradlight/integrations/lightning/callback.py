@@ -1,6 +1,7 @@
 """What the monitor's and the guard's callbacks share: one engine for each fit, which the first of them drives."""
 
 import contextlib
+import logging
 from typing import Any
 
 import lightning.pytorch as pl
@@ -13,11 +14,13 @@ from gradlight.integrations.lightning._compat import Callback, accumulating
 from gradlight.integrations.lightning.forks import Returning
 from gradlight.integrations.lightning.loop import LightningLoop
 
+log = logging.getLogger(__name__)
+
 
 class EngineCallback(Returning, Callback):
     _engine: Engine | None = None
     _client: Client | None = None
-    _drives = False
+    _drives = _warned_of_fabric = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,6 +65,18 @@ class EngineCallback(Returning, Callback):
         if (engine := self._driven) and engine.update:
             automatic = engine.loop.reports_backward
             engine.end_batch(ends_update=not accumulating(trainer) if automatic else bool(engine.update.stepped))
+
+    def on_after_setup(self, **_: Any) -> None:
+        """Only Fabric calls this. It tells its callbacks too little to follow the gradients."""
+        if not self._warned_of_fabric:
+            self._warned_of_fabric = True
+            log.warning(
+                "gradlight: %s does nothing in Fabric(callbacks=...). Put the loop under `with gl.watch(model, "
+                "optimizer, logdir):`, with the model and the optimizer from fabric.setup. guard=True adds the guard.",
+                type(self).__name__,
+            )
+
+    on_after_optimizer_step = on_after_setup  # for a model from `fabric.setup_module`
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":

@@ -14,6 +14,7 @@ from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.units import enabled
 from gradlight.guard.incident import Incident
 from gradlight.integrations.plain.layout import find_spread
+from gradlight.integrations.plain.prepared import unprepared
 
 AUTOCAST = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
 _TRUE = {torch.float16: "16-true", torch.bfloat16: "bf16-true", torch.float64: "64-true"}
@@ -50,7 +51,8 @@ class PlainLoop(Loop):
         scaler: torch.amp.GradScaler | None,
         first_step: int,
     ) -> None:
-        self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        self._prepared = list(map(unprepared, optimizer if isinstance(optimizer, Sequence) else [optimizer]))
+        self._optimizers = [each.optimizer for each in self._prepared]
         if not self._optimizers or not all(hasattr(each, "param_groups") for each in self._optimizers):
             raise TypeError(f"optimizer must be an optimizer or a list of them, but got {optimizer!r:.80}.")
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
@@ -58,6 +60,7 @@ class PlainLoop(Loop):
         if type(first_step) is not int or first_step < 0:
             raise ValueError(f"step must be the number of updates done so far, but got {first_step!r}.")
         self.model, self._logdir, self._first_step = as_module(model), os.fspath(logdir), first_step
+        scaler = scaler or self._prepared[0].scaler
         self._scaler, self._parameters = enabled(scaler), [p for each in self._optimizers for p in parameters_of(each)]
         self.layout, self.averages_in_backward, prefix = find_spread(self.model, self._parameters)
         if prefix:
@@ -79,12 +82,16 @@ class PlainLoop(Loop):
 
     @property
     def precision(self) -> str:
-        if self.autocast in AUTOCAST:
-            return AUTOCAST[self.autocast]
+        if (autocast := self.autocast or self._prepared[0].autocast) in AUTOCAST:
+            return AUTOCAST[autocast]
         return _TRUE.get(self._parameters[0].dtype, "32-true")
 
+    @property
+    def accumulating(self) -> bool:
+        return self._prepared[0].accumulating()
+
     def step(self, updates: int) -> int:
-        return self._first_step + updates
+        return self.counts_from + self._first_step + updates
 
     def event_folders(self) -> list[str]:
         return [self._logdir]

@@ -43,6 +43,7 @@ def watch(
 
     Args:
         model: perhaps under DDP, FSDP2 or compile, or a dict of models. Names are relative to it.
+        optimizer: or a list of them. One from Fabric or accelerate brings its loss scaler.
         logdir: for rank 0's event file, and for the guard's incidents.
         guard: True, or a dict of `GradientGuard`'s options. On a bad step `optimizer.step()` then does nothing, and
             it raises a RuntimeError when the guard stops the run.
@@ -71,11 +72,11 @@ def checked_policy(guard: bool | Mapping[str, Any]) -> Policy | None:
 class Watch:
     """A loop that is being watched."""
 
-    def __init__(self, loop: PlainLoop, options: Options, policy: Policy | None) -> None:
+    def __init__(self, loop: PlainLoop, options: Options, policy: Policy | None, every: int = EVERY_N_STEPS) -> None:
         self._loop, self._engine, self._hooks = loop, Engine(loop), contextlib.ExitStack()
         self._names_batches = self._closed = False
         self._first_called: nn.Module | None = None
-        self._monitor = Monitor(self._engine, options, EVERY_N_STEPS)
+        self._monitor = Monitor(self._engine, options, every)
         self._guard = Guard(self._engine, policy, {}, loop.incidents) if policy else None
         self._engine.clients.append(_ScalerCheck(self._engine))
         for module in _outermost(loop.model):
@@ -142,6 +143,10 @@ class Watch:
             atexit.unregister(self._close)
             self._hooks.close()
             self._engine.close(failed, error)
+
+    def _weights_are_finite(self) -> bool:
+        """Collective. Without a guard they are not looked at."""
+        return self._guard is None or self._guard.weights_are_finite()
 
     def _before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled() or in_backward():

@@ -1,0 +1,125 @@
+"""`TransformersCallback`: the monitor and the guard under a Hugging Face Trainer."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gradlight.diagnosis.base import Finding
+from gradlight.engine.patching import wrapped_method
+from gradlight.guard.incident import Incident
+from gradlight.integrations.huggingface._compat import TrainerCallback, outermost_step_method
+from gradlight.integrations.huggingface.loop import TrainerLoop
+from gradlight.integrations.kinds import is_a
+from gradlight.integrations.plain.watch import EVERY_N_STEPS, Watch, checked_options, checked_policy
+from gradlight.monitor.options import monitor_options
+from gradlight.monitor.step_record import StepRecord
+
+log = logging.getLogger(__name__)
+
+
+class TransformersCallback(TrainerCallback):
+    """Writes the statistics of `GradientMonitor` from before clipping, under the Trainer's own step numbers.
+
+    Args:
+        guard: True, or a dict of `GradientGuard`'s options. When it stops the run, `train` returns. A Trainer that
+            saves checkpoints first saves one of the last good weights.
+        logdir: for rank 0's event file, and for the guard's incidents. By default `gradlight` in `output_dir`.
+        **options: `GradientMonitor`'s. `every_n_steps` defaults to the Trainer's `logging_steps`.
+
+    Attributes:
+        stop_reason: why the guard ended the run, or None.
+    """
+
+    def __init__(
+        self, guard: bool | Mapping[str, Any] = False, logdir: str | os.PathLike[str] | None = None, **options: Any
+    ) -> None:
+        if TrainerCallback is object:
+            raise ImportError("gl.TransformersCallback needs transformers. Run: pip install transformers accelerate")
+        self._policy = checked_policy(guard)
+        self._options = checked_options(monitor_options, "gl.TransformersCallback", options)
+        self._logdir = None if logdir is None else os.fspath(logdir)
+        self._run: Watch | None = None
+        self._loop: TrainerLoop | None = None
+        self._patches, self._trials = contextlib.ExitStack(), 0
+        self._results: tuple[StepRecord, list[Finding], list[Incident]] = (StepRecord(-1, {}, {}), [], [])
+        self.stop_reason: str | None = None
+
+    @property
+    def latest(self) -> StepRecord:
+        """As `GradientMonitor.latest`."""
+        return self._run.latest if self._run else self._results[0]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """As `GradientMonitor.findings`."""
+        return self._run.findings if self._run else self._results[1]
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """As `GradientGuard.incidents`, for the latest call of `train`."""
+        return self._run.incidents if self._run else self._results[2]
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._close(KeyboardInterrupt())  # an earlier `train` may have been interrupted where nothing noticed
+        trainer, logdir = _calling_trainer(), self._logdir or f"{args.output_dir}/gradlight"
+        if state.is_hyper_param_search:
+            logdir, self._trials = f"{logdir}/trial_{self._trials}", self._trials + 1
+        self._loop, self.stop_reason = TrainerLoop(trainer, logdir), None
+        self._run = run = Watch(self._loop, self._options, self._policy, int(state.logging_steps) or EVERY_N_STEPS)
+        # No callback is told of a batch, or of an exception.
+        self._patches.enter_context(wrapped_method(trainer, "training_step", functools.partial(_name_batch, run)))
+        self._patches.enter_context(wrapped_method(trainer, outermost_step_method(trainer), self._close_on_error))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._run is None or self._loop is None:
+            return
+        stops = self._loop.stop_reason is not None and self.stop_reason is None
+        if stops:
+            self.stop_reason, control.should_training_stop = self._loop.stop_reason, True
+            control.should_save |= args.save_strategy != "no"
+        # With save_total_limit, a checkpoint of weights that are not finite would push out a good one.
+        if control.should_save and not self._run._weights_are_finite():
+            control.should_save = False
+            if state.is_world_process_zero:
+                log.warning("gradlight: the weights are not finite, so step %d gets no checkpoint.", state.global_step)
+        if stops and state.is_world_process_zero:
+            saved = f"The last good weights are in {args.output_dir}/checkpoint-{state.global_step}"
+            log.warning("gradlight: %s %s", self.stop_reason, saved if control.should_save else "")
+
+    on_epoch_end = on_step_end
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._close(None)
+
+    def _close_on_error(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            self._close(error)
+            raise
+
+    def _close(self, error: BaseException | None) -> None:
+        """It keeps the results and lets go of the Trainer."""
+        run, self._run, self._loop = self._run, None, None
+        self._patches.close()
+        if run:
+            run.__exit__(None, error, None)
+            self._results = run.latest, run.findings, run.incidents
+
+
+def _name_batch(run: Watch, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
+    run.batch(dict(inputs) if isinstance(inputs, Mapping) else inputs)  # a tokenizer's own class cannot be stored
+    return training_step(model, inputs, *args, **kw)
+
+
+def _calling_trainer() -> Any:
+    """A callback is given neither the Trainer, nor the model inside its DDP or DeepSpeed wrapper."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if is_a(caller := frame.f_locals.get("self"), "Trainer") and hasattr(caller, "model_wrapped"):
+            return caller
+    raise RuntimeError("gl.TransformersCallback works under a transformers.Trainer. In any other loop, use gl.watch.")

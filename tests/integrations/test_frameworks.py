@@ -1,0 +1,74 @@
+"""Every framework against the one oracle, and every cell of the manual's table."""
+
+import pytest
+
+from tests.integrations import checks, loops
+from tests.ranks import as_under_torchrun
+from tests.training.harness import Setup
+from tests.training.test_matrix import covering
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|no_backward_sync|pin_memory)")
+LOOPS = [loops.transformers, loops.fabric, loops.accelerate]
+ALONE = covering(
+    precision=["32-true", "16-mixed", "bf16-mixed"],
+    optimizer=["sgd", "fused"],
+    accumulate=[1, 2],
+    clip=[None, "norm"],
+    checkpoint=[None, "reentrant"],
+)
+DDP = [Setup(replicas=2, accumulate=2, clip="norm"), Setup("16-mixed", "adam", replicas=2, checkpoint="plain")]
+
+
+def name(value):
+    return getattr(value, "__name__", str(value))
+
+
+@pytest.fixture(autouse=True)
+def _leaves_accelerate_fresh():
+    yield
+    loops.fresh_accelerate()
+
+
+@pytest.mark.parametrize("setup", ALONE, ids=name)
+@pytest.mark.parametrize("loop", LOOPS, ids=name)
+def test_one_process_gives_the_oracles_numbers(loop, setup, tmp_path):
+    checks.assert_as_the_oracle(loop, setup, tmp_path, [checks.train_twice(loop, setup, tmp_path)])
+
+
+def _all_columns(loop, folder):
+    weights = [checks.train_twice(loop, setup, folder / str(setup)) for setup in DDP]
+    guarded = checks.train_past_a_bad_batch(loop, 2, folder / "bad")
+    return weights, guarded, checks.train_on_probabilities(loop, 2, folder / "softmax")
+
+
+def _all_loops(rank, folder):
+    return {loop: _all_columns(loop, folder / name(loop)) for loop in LOOPS}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    return folder, as_under_torchrun(2, _all_loops, folder)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("loop", LOOPS, ids=name)
+def test_two_ranks_monitor_tap_diagnose_guard_and_replay(loop, trained):
+    folder, results = trained
+    weights, guarded, kinds = zip(*(own[loop] for own in results), strict=True)
+    for setup, *ranks in zip(DDP, *weights, strict=True):
+        checks.assert_as_the_oracle(loop, setup, folder / name(loop) / str(setup), ranks)
+    checks.assert_skipped_and_replayed(loop, guarded)
+    assert kinds == (["double_activation"],) * 2
+
+
+@pytest.mark.parametrize("kind", ["GradientMonitor", "GradientGuard"])
+def test_a_trainers_callback_under_fabric_says_what_to_use(kind, caplog):
+    from lightning.fabric import Fabric
+
+    import gradlight as gl
+
+    job = loops.Job(Setup(), None)
+    _, optimizer = Fabric(accelerator="cpu", callbacks=[getattr(gl, kind)()]).setup(job.model, job.optimizers()[0])
+    optimizer.step()
+    assert caplog.text.count(f"{kind} does nothing in Fabric") == 1 and "gl.watch(model" in caplog.text
