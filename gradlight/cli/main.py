@@ -10,6 +10,7 @@ usage: gradlight COMMAND ...
 
   train OVERRIDES        train a model; the same as `python train.py`
   check OVERRIDES        prove a layout's gradients against one process
+  run SCRIPT [ARGS]      watch a training script, with no edit
   report RUN [--json]    print what is wrong with a run's gradients
   replay INCIDENT        name the origin of a bad step
 
@@ -31,6 +32,8 @@ def _run(command: str, arguments: list[str]) -> int:
 
 def main() -> None:
     command, *arguments = sys.argv[1:] or [""]
+    if command == "run":  # how the script fails or exits is its own affair
+        sys.exit(importlib.import_module("gradlight.cli.run").main(arguments))
     if command in COMMANDS:
         sys.exit(_run(command, arguments))
     if command in ("-h", "--help"):

@@ -20,17 +20,18 @@ from gradlight.engine.patching import replaced
 @contextlib.contextmanager
 def intercepted_backward(around: Callable[[Tensor], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
     """Within this, each outermost backward pass runs inside `around(loss)`."""
-    original, active = torch.autograd.backward, True
+    original = torch.autograd.backward
+    active = [around]  # emptied at the end, as other code may keep the wrapper, and through it the whole run
 
     @eager_only
     @functools.wraps(original)
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         loss = next(tensors_in(tensors), None) if active and not in_backward() else None
-        with contextlib.nullcontext() if loss is None else around(loss):
+        with contextlib.nullcontext() if loss is None else active[0](loss):
             original(tensors, *args, **kwargs)
 
     try:
         with replaced(torch.autograd, "backward", backward):
             yield
     finally:
-        active = False
+        active.clear()

@@ -13,6 +13,10 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
+def strict() -> bool:
+    return os.environ.get("GRADLIGHT_STRICT", "0") not in ("", "0")
+
+
 class SafetyNet:
     """All of the monitor's and the guard's work runs through `call`, under the name of its part.
 
@@ -26,7 +30,7 @@ class SafetyNet:
     def __init__(self, on_switch_off: Callable[[str, str], None]) -> None:
         self.off: dict[str, str] = {}
         self._on_switch_off = on_switch_off
-        self._strict = os.environ.get("GRADLIGHT_STRICT", "0") not in ("", "0")
+        self._strict = strict()
 
     def call(
         self, part: str, function: Callable[..., Result], *arguments: Any, on_failure: Callable[[], None] | None = None

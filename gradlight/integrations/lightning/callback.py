@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 class EngineCallback(Returning, Callback):
     _engine: Engine | None = None
     _client: Client | None = None
+    _logdir: str | None = None  # `gradlight run` sets it, to keep out of the script's own logs
     _drives = _warned_of_fabric = False
 
     def __init__(self) -> None:
@@ -38,7 +39,9 @@ class EngineCallback(Returning, Callback):
         self._close(failed=True)
         ours = [each for each in trainer.callbacks if isinstance(each, EngineCallback)]  # type: ignore[attr-defined]
         shared = ours[0]._engine if ours and ours[0] is not self else None
-        self._engine, self._drives = shared or Engine(LightningLoop(trainer, type(self).__name__)), shared is None
+        logdir = next((each._logdir for each in ours if each._logdir), None)
+        self._engine = shared or Engine(LightningLoop(trainer, type(self).__name__, logdir))
+        self._drives = shared is None
         self._return_results_from(trainer)
 
     @property

@@ -13,6 +13,7 @@ from gradlight.engine._compat import step_hook_count
 from gradlight.engine.host_group import HostGroup
 from gradlight.engine.layout import Layout
 from gradlight.engine.loop import Loop
+from gradlight.integrations.kinds import Unsupported
 from gradlight.integrations.lightning import destination
 from gradlight.integrations.lightning._compat import collective_timeout, is_a, logger_step, overrule_minimum_length
 from gradlight.integrations.lightning.units import scaler_of
@@ -26,22 +27,25 @@ _LATE_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_
 _NO_EDITS = ("lightning.", "pytorch_lightning.", "gradlight.")
 
 
+def check_strategy(strategy: Any, user: str) -> None:
+    reason = next((why for kind, why in _HIDDEN.items() if is_a(strategy, kind)), None)
+    if reason or not is_a(strategy, "ModelParallelStrategy", "GridStrategy", "DDPStrategy", "SingleDeviceStrategy"):
+        raise Unsupported(
+            f"{user} does not support {type(strategy).__name__}, which "
+            f"{reason or 'may keep gradients where they cannot be read'}. Use one device, DDP, "
+            "gl.GridStrategy, or ModelParallelStrategy (FSDP2)."
+        )
+
+
 def layout_of(trainer: pl.Trainer, user: str) -> Layout:
     strategy: Any = trainer.strategy
-    reason = next((why for kind, why in _HIDDEN.items() if is_a(strategy, kind)), None)
-    if reason is None:
-        if is_a(strategy, "ModelParallelStrategy"):
-            replicas, shards = strategy.device_mesh.shape
-            return Layout(trainer.global_rank, replicas=replicas, shards=shards, sharded=True)
-        if is_a(strategy, "GridStrategy"):
-            return Layout(trainer.global_rank, strategy.stages, strategy.replicas, borrowed=strategy._borrowed())
-        if is_a(strategy, "DDPStrategy", "SingleDeviceStrategy"):
-            return Layout(trainer.global_rank, replicas=trainer.world_size)
-    raise ValueError(
-        f"{user} does not support {type(strategy).__name__}, which "
-        f"{reason or 'may keep gradients where they cannot be read'}. Use one device, DDP, "
-        "gl.GridStrategy, or ModelParallelStrategy (FSDP2)."
-    )
+    check_strategy(strategy, user)
+    if is_a(strategy, "ModelParallelStrategy"):
+        replicas, shards = strategy.device_mesh.shape
+        return Layout(trainer.global_rank, replicas=replicas, shards=shards, sharded=True)
+    if is_a(strategy, "GridStrategy"):
+        return Layout(trainer.global_rank, strategy.stages, strategy.replicas, borrowed=strategy._borrowed())
+    return Layout(trainer.global_rank, replicas=trainer.world_size)
 
 
 def host_group(trainer: pl.Trainer) -> HostGroup:
@@ -53,7 +57,8 @@ class LightningLoop(Loop):
 
     reports_batches = True
 
-    def __init__(self, trainer: pl.Trainer, user: str) -> None:
+    def __init__(self, trainer: pl.Trainer, user: str, logdir: str | None = None) -> None:
+        self._logdir = logdir
         self.trainer, self.model, self.layout = trainer, trainer.lightning_module, layout_of(trainer, user)
         self.reports_backward = trainer.lightning_module.automatic_optimization
         self.clips = bool(trainer.gradient_clip_val)
@@ -104,10 +109,10 @@ class LightningLoop(Loop):
         return logger_step(self.trainer)
 
     def event_folders(self) -> list[str]:
-        return destination.event_folders(self.trainer)
+        return [self._logdir] if self._logdir else destination.event_folders(self.trainer)
 
     def incident_folder(self) -> str:
-        return destination.incident_folder(self.trainer)
+        return f"{self._logdir}/incidents" if self._logdir else destination.incident_folder(self.trainer)
 
     def hyperparameters(self) -> dict[str, Any]:
         return destination.hyperparameters(self.trainer)

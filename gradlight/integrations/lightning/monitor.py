@@ -92,7 +92,7 @@ class GradientMonitor(EngineCallback):
         assert self._engine is not None
         # Before the sanity check, because torch.compile ignores hooks added after a module's first call.
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        self._client = Monitor(self._engine, self._options, every, _ToLightning(trainer))
+        self._client = Monitor(self._engine, self._options, every, None if self._logdir else _ToLightning(trainer))
 
     def _catch_up(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._client:

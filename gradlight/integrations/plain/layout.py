@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from gradlight.autograd.names import parameter_names
 from gradlight.engine.host_group import HostGroup
 from gradlight.engine.layout import Layout, is_distributed
+from gradlight.integrations.kinds import Unsupported
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Spread(NamedTuple):
 def find_spread(model: nn.Module, parameters: Sequence[Tensor]) -> Spread:
     """Collective. Neighbouring ranks whose parameters have the same names and shapes are one stage's replicas."""
     if any(type(part).__name__ in ("FullyShardedDataParallel", "DeepSpeedEngine") for part in model.modules()):
-        raise ValueError("gl.watch cannot read the gradients of FSDP 1 or DeepSpeed. Use DDP, or FSDP2's fully_shard.")
+        raise Unsupported("gl.watch cannot read the gradients of FSDP 1 or DeepSpeed. Use DDP, or FSDP2's fully_shard.")
     sharded = any(map(is_distributed, parameters))
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return Spread(Layout(sharded=sharded))
@@ -73,7 +74,7 @@ def _stages(ranks: list[dict[str, Any]]) -> tuple[int, bool]:
     not known, and a copy would count twice."""
     groups = [(shapes, len(list(group))) for shapes, group in itertools.groupby(ranks)]
     if len({size for _, size in groups}) > 1 or any(a == b for (a, _), (b, _) in itertools.combinations(groups, 2)):
-        raise ValueError(
+        raise Unsupported(
             "gl.watch needs the ranks that hold the same model to be neighbours, and as many for each model."
         )
     names = [name for shapes, _ in groups for name in shapes]

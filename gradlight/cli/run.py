@@ -1,0 +1,97 @@
+"""`gradlight run`: runs a script as Python would, and watches what it trains."""
+
+import argparse
+import builtins
+import contextlib
+import os
+import sys
+import time
+import types
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from gradlight.integrations.script.request import Request, rank, say
+from gradlight.integrations.script.watcher import ScriptWatcher
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "gradlight run",
+        usage="gradlight run [--logdir DIR] [--every N] [--taps PATTERN]... [--guard] SCRIPT [ARGS]...",
+        description="Watches the gradients of a training script that has not been edited.",
+        epilog="On several ranks: torchrun --nproc-per-node 8 -m gradlight run SCRIPT [ARGS]...",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--logdir", metavar="DIR", help="by default a new folder under gradlight_logs")
+    parser.add_argument("--every", type=int, metavar="N", help="sample every N updates: 50, or as a Trainer logs")
+    parser.add_argument("--taps", action="append", metavar="PATTERN", help="modules whose outputs' gradients to show")
+    parser.add_argument("--guard", action="store_true", help="skip steps that are not finite, and save them")
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a Python file, and its arguments")
+    options = parser.parse_args(arguments)
+    options.script = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not options.script:
+        parser.error("give the script to run.")
+    if not os.path.isfile(options.script[0]):
+        parser.error(f"there is no file {options.script[0]!r}. Give the script itself, with no `python` before it.")
+    if options.every is not None and options.every < 1:
+        parser.error(f"--every must be at least 1, but got {options.every}.")
+    if "" in (options.logdir, *(options.taps or ())):
+        parser.error("--logdir and --taps must not be empty.")
+    if options.logdir and os.path.isfile(options.logdir):
+        parser.error(f"--logdir must be a folder, but {options.logdir!r} is a file.")
+    return options
+
+
+def _execute(script: str, arguments: list[str]) -> None:
+    """`runpy` would take `__main__` away at the end, when exit handlers and threads may still need it."""
+    path, module = os.path.abspath(script), types.ModuleType("__main__")
+    loader = SourceFileLoader("__main__", path)
+    vars(module).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
+    sys.modules["__main__"], sys.argv = module, [script, *arguments]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.path.dirname(os.path.realpath(script))
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+
+
+def _hide_our_frames(error: BaseException) -> None:
+    """Python is about to print this error's traceback, which should begin in the script."""
+    show, trace = sys.excepthook, error.__traceback__
+    while trace and trace.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    sys.excepthook = lambda kind, value, _: show(kind, value.with_traceback(trace), trace)
+
+
+def _report(folders: list[str]) -> None:
+    from gradlight.cli.report import show_if_any
+
+    for folder in dict.fromkeys(folders):
+        # Nothing that goes wrong here may change the script's exit status.
+        with contextlib.suppress(OSError, ValueError), contextlib.redirect_stdout(sys.stderr):
+            show_if_any(folder)
+            say(f"for more, run `gradlight report {folder}` or `tensorboard --logdir {folder}`")
+
+
+def main(arguments: list[str]) -> int:
+    options, process = _parse(arguments), os.getpid()
+    script, *rest = options.script
+    name = f"{Path(script).stem}/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
+    logdir = options.logdir or f"gradlight_logs/{name}"
+    logdir = logdir if "://" in logdir else os.path.abspath(logdir)  # the script may change its working folder
+    given: dict[str, Any] = {"every_n_steps": options.every, "taps": options.taps}
+    request = Request(logdir, {key: value for key, value in given.items() if value}, options.guard)
+    flags = arguments[: len(arguments) - len(options.script)]
+    watcher = ScriptWatcher(request, ["-m", "gradlight", "run", f"--logdir={logdir}", *flags])
+    failure: BaseException | None = None
+    try:
+        _execute(script, rest)
+    except BaseException as error:
+        failure = None if isinstance(error, SystemExit) and not error.code else error
+        _hide_our_frames(error)
+        raise
+    finally:
+        if os.getpid() == process:  # a child that the script forked may leave this way too
+            watcher.close(failure)
+            if rank() == 0:
+                _report([*request.folders, *watcher.written])
+    return 0

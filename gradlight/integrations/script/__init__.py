@@ -1,0 +1,1 @@
+"""The adapter for a script that has not been edited, which `gradlight run` uses."""

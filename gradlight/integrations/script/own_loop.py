@@ -1,0 +1,142 @@
+"""Watches a loop that the script runs itself, from the first backward pass after it has made an optimizer.
+
+By then the model is wrapped and the scaler exists. A global forward hook would come earlier, but upsets torch.compile.
+"""
+
+import contextlib
+import functools
+import gc
+import os
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from gradlight.autograd._compat import eager_only, in_backward
+from gradlight.engine.patching import replaced
+from gradlight.engine.safety import strict
+from gradlight.events.text import describe
+from gradlight.integrations.kinds import Unsupported
+from gradlight.integrations.plain.watch import Watch, watch
+from gradlight.integrations.script._compat import forget_compiled_code
+from gradlight.integrations.script.discovery import Found, discover
+from gradlight.integrations.script.request import Request, rank, say
+from gradlight.integrations.script.roll_call import all_ranks_come
+
+SECONDS_AT_BACKWARD, SECONDS_AT_A_STEP = 10, 60  # that a rank waits for the others
+FREE_STARTS = 10  # Starting is slow, so past these a script must also make this many updates for each.
+
+
+class OwnLoop:
+    """A new optimizer or scaler makes it look again.
+
+    Attributes:
+        starting: whether the engine that is being made is this one's.
+        updates: how many it has seen, in the watches that have ended.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._process = request, os.getpid()
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._triggers: contextlib.ExitStack | None = None
+        self._step_hook: RemovableHandle | None = None
+        self._watch: Watch | None = None
+        self._next_steps: dict[str, int] = {}
+        self._folder = self._said = ""
+        self._starts = self.updates = 0
+        self.starting = self.gave_up = self._past_backward = False
+
+    def note(self, made: object) -> None:
+        """Of an optimizer or a scaler, which may still be under construction."""
+        if isinstance(made, Optimizer):
+            self._optimizers.append(weakref.ref(made))
+        if self._optimizers and self._triggers is None and not self.gave_up:
+            self._triggers, self._past_backward = contextlib.ExitStack(), False
+            original = torch.autograd.backward
+            backward = functools.wraps(original)(functools.partial(self._on_backward, original))
+            self._triggers.enter_context(replaced(torch.autograd, "backward", backward))
+            self._step_hook = register_optimizer_step_post_hook(self._after_step)
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._disarm()
+        run, self._watch = self._watch, None
+        if run:
+            # No rank waits for the others, which may have failed, or may have hours of work left.
+            run._close(failed=error is not None or run._loop.layout.size > 1, error=error)
+            self._next_steps[self._folder], self.updates = run._engine.step, self.updates + run._engine.updates
+
+    def _disarm(self) -> None:
+        triggers, self._triggers = self._triggers, None
+        if triggers:
+            triggers.close()
+        if self._step_hook:
+            self._step_hook.remove()
+
+    @eager_only
+    def _on_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._triggers is None or self._past_backward or in_backward() or os.getpid() != self._process:
+            return original(*args, **kwargs)
+        self._past_backward = True
+        # In a pipeline one rank's backward begins only after another's has ended. They do meet at the step.
+        if not all_ranks_come(f"backward {self._starts}", SECONDS_AT_BACKWARD):
+            return original(*args, **kwargs)
+        self._start(stepped=False)
+        return torch.autograd.backward(*args, **kwargs)  # which is now the engine's
+
+    @eager_only
+    def _after_step(self, *_: Any) -> None:
+        if self._triggers is None or os.getpid() != self._process:
+            return
+        self._step_hook = None  # torch is going through its hooks, so this one cannot be removed, and stays idle
+        if all_ranks_come(f"step {self._starts}", SECONDS_AT_A_STEP):
+            self._start(stepped=True)
+        else:
+            self._give_up(f"not all ranks stepped an optimizer under `gradlight run` within {SECONDS_AT_A_STEP} s.")
+
+    def _start(self, stepped: bool) -> None:
+        self.close()
+        self._starts += 1
+        if self._starts > FREE_STARTS and self.updates < FREE_STARTS * self._starts:
+            self._give_up("it makes a new optimizer or scaler every few steps. Use gl.watch on the one that lasts.")
+            return
+        gc.collect()  # so that what the script has dropped is not found
+        self._optimizers = [each for each in self._optimizers if each() is not None]
+        try:
+            self.starting = True
+            if made := [optimizer for each in self._optimizers if (optimizer := each()) is not None]:
+                self._watch = self._watch_of(discover(made), _steps_done(made) or int(stepped))
+        except Exception as error:
+            if strict() and not isinstance(error, Unsupported):
+                raise
+            self._give_up(str(error) if isinstance(error, Unsupported) else describe(error))
+        finally:
+            self.starting = False
+
+    def _watch_of(self, found: Found, steps_done: int) -> Watch:
+        request = self._request
+        self._folder = folder = request.folder_for(*(part for each in found.models.values() for part in each.modules()))
+        step = self._next_steps.get(folder, steps_done)
+        if rank() and not (dist.is_available() and dist.is_initialized()):  # each process trains by itself
+            folder = f"{folder}/rank_{rank()}"
+        run = watch(found.model, found.optimizers, folder, found.scaler, request.guard, step, **request.options)
+        if "taps" in request.options:  # code that is already compiled would ignore their hooks
+            forget_compiled_code()
+        if (news := f"watching {found}. Logging to {folder}") != self._said:
+            self._said = news
+            say(news)
+        return run
+
+    def _give_up(self, reason: str) -> None:
+        self.close()
+        self.gave_up = True
+        say(f"the script goes on unwatched{' and UNGUARDED' if self._request.guard else ''}: {reason}")
+
+
+def _steps_done(optimizers: list[Optimizer]) -> int:
+    """In a script that resumes, an optimizer such as Adam knows."""
+    states = (next(iter(optimizer.state.values()), {}) for optimizer in optimizers)
+    return max((int(state.get("step", 0)) for state in states if isinstance(state, dict)), default=0)

@@ -1,0 +1,45 @@
+"""What the user asked of `gradlight run`, and what it says back."""
+
+import os
+import sys
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Request:
+    """Attributes:
+    options: the monitor's.
+    folders: those that runs have been written to.
+    """
+
+    logdir: str
+    options: dict[str, Any]
+    guard: bool
+    folders: list[str] = field(default_factory=list)
+    _owners: "weakref.WeakKeyDictionary[Any, str]" = field(default_factory=weakref.WeakKeyDictionary)
+
+    def folder_for(self, *owners: Any) -> str:
+        """That of an earlier run with one of these models or Trainers, or else a new one."""
+        folder = next((self._owners[owner] for owner in owners if owner in self._owners), None)
+        if folder is None:
+            folder = f"{self.logdir}/run_{len(self.folders) + 1}" if self.folders else self.logdir
+            self.folders.append(folder)
+        self._owners.update(dict.fromkeys(owners, folder))
+        return folder
+
+
+def rank() -> int:
+    """Also before the script has made its process group, and after it has destroyed it."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return int(dist.get_rank())
+    given = next((os.environ[name] for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID") if name in os.environ), "")
+    return int(given) if given.isdigit() else 0
+
+
+def say(message: str) -> None:
+    """On stderr, as stdout is the script's."""
+    if rank() == 0:
+        print(f"gradlight: {message}", file=sys.stderr, flush=True)

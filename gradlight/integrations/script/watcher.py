@@ -1,0 +1,100 @@
+"""Notices how a script trains: in a loop of its own, under a Trainer, or with gradlight already."""
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from gradlight.integrations.script._compat import LAUNCHER_FUNCTIONS, LAUNCHER_MODULES
+from gradlight.integrations.script.imports import wrap_when_imported
+from gradlight.integrations.script.request import Request, say
+from gradlight.integrations.script.trainers import HAS_ITS_OWN, under_lightning, under_transformers
+
+if TYPE_CHECKING:
+    from gradlight.integrations.script.own_loop import OwnLoop
+
+Adapter = Callable[[Any, Request], AbstractContextManager[None]]
+
+
+class ScriptWatcher:
+    """It imports no library that the script does not. Its wrappers last as long as the process.
+
+    Args:
+        launcher: what goes between `python` and the script, to start another rank under `gradlight run`.
+
+    Attributes:
+        written: the folders that this process has written events to, at the script's wish or its own.
+    """
+
+    def __init__(self, request: Request, launcher: list[str]) -> None:
+        self._request, self._launcher = request, launcher
+        self._loop: OwnLoop | None = None
+        self._in_trainer = self._saw_trainer = self._script_watches = False
+        self.written: list[str] = []
+        wrap_when_imported("torch.optim.optimizer", "Optimizer.__init__", self._on_optimizer)
+        wrap_when_imported("torch.amp.grad_scaler", "GradScaler.__init__", self._on_scaler)
+        wrap_when_imported("gradlight.engine.engine", "Engine.__init__", self._on_engine)
+        wrap_when_imported("gradlight.events.writer", "EventWriter.__init__", self._on_writer)
+        wrap_when_imported("transformers.trainer", "Trainer.train", functools.partial(self._train, under_transformers))
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            fit = functools.partial(self._train, under_lightning)
+            wrap_when_imported(f"{package}.trainer.trainer", "Trainer.fit", fit)
+        for module in LAUNCHER_MODULES:
+            for function in LAUNCHER_FUNCTIONS:
+                wrap_when_imported(module, function, self._rank_command)
+
+    def close(self, error: BaseException | None) -> None:
+        if loop := self._loop:
+            loop.close(error)
+        if not (self._saw_trainer or self._script_watches or (loop and (loop.updates or loop.gave_up))):
+            say(
+                "no optimizer ever stepped in this process while it was watched. If the script starts its ranks "
+                "itself, as with torch.multiprocessing, use torchrun, or call gl.watch in each."
+            )
+
+    def _on_optimizer(self, construct: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        construct(optimizer, *args, **kwargs)
+        if not (self._in_trainer or self._script_watches):
+            from gradlight.integrations.script.own_loop import OwnLoop
+
+            self._loop = self._loop or OwnLoop(self._request)
+            self._loop.note(optimizer)
+
+    def _on_scaler(self, construct: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
+        construct(scaler, *args, **kwargs)
+        if self._loop and scaler.is_enabled() and not (self._in_trainer or self._script_watches):
+            self._loop.note(scaler)
+
+    def _on_engine(self, construct: Callable[..., None], *args: Any) -> None:
+        if not (self._in_trainer or self._script_watches or (self._loop and self._loop.starting)):
+            self._script_watches = True
+            self._stand_down()
+            say(HAS_ITS_OWN)
+        construct(*args)
+
+    def _on_writer(self, construct: Callable[..., None], writer: Any, folder: Any, *args: Any, **kwargs: Any) -> None:
+        construct(writer, folder, *args, **kwargs)
+        self.written.append(os.fspath(folder) if "://" in str(folder) else os.path.abspath(folder))
+
+    def _train(self, adapter: Adapter, train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._in_trainer or self._script_watches:
+            return train(trainer, *args, **kwargs)
+        self._stand_down()
+        self._in_trainer = self._saw_trainer = True
+        try:
+            with adapter(trainer, self._request):
+                return train(trainer, *args, **kwargs)
+        finally:
+            self._in_trainer = False
+
+    def _stand_down(self) -> None:
+        if self._loop:
+            self._loop.close()
+
+    def _rank_command(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A rank that is not watched would leave the others waiting."""
+        built = build(*args, **kwargs)
+        command = built[0] if isinstance(built, tuple) else built  # under Hydra, it comes with a working folder
+        command[1:1] = self._launcher
+        return built
