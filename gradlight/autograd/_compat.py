@@ -20,6 +20,8 @@ WRAPPERS = (
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
     ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+    ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", "module"),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", "module"),
     ("lightning.fabric.wrappers", "_FabricModule", "_original_module"),
     ("lightning_fabric.wrappers", "_FabricModule", "_original_module"),
 )

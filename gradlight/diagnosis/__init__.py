@@ -96,6 +96,8 @@ def known_kinds(kinds: str | Iterable[str]) -> list[str]:
 def diagnose(gradients: Gradients, *, ignore: Sequence[str] = (), final: bool = True) -> Diagnosis:
     """While a run trains (`final=False`), what a few more steps may still clear up is held back."""
     found, checked, not_checked = [], [], {}
+    # The part is a kind of finding if the run's layout hides what that rests on.
+    off = {note["part"]: note["reason"] for _, note in gradients.run.notes(tags.UNCHECKED)}
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)  # medians of nothing
         sampled = Sampled(gradients, final)
@@ -103,12 +105,14 @@ def diagnose(gradients: Gradients, *, ignore: Sequence[str] = (), final: bool = 
             try:
                 if kind in (*ignore, *gradients.ignored):
                     raise NotChecked("it is turned off")
+                if kind in off:
+                    raise NotChecked(off.pop(kind))
                 found += check(sampled)
                 checked.append(kind)
             except NotChecked as reason:
                 not_checked[kind] = str(reason)
-    for _, note in gradients.run.notes(tags.UNCHECKED):
-        not_checked[note["part"]] = f"it failed and was switched off ({note['reason']})"
+    for part, reason_given in off.items():
+        not_checked.setdefault(part, f"it failed and was switched off ({reason_given})")
     kinds = {finding.kind for finding in found}
     explained = kinds & {symptom for kind in kinds for symptom in _CONSEQUENCES.get(kind, ())}
     return Diagnosis([finding for finding in found if finding.kind not in explained], checked, not_checked, explained)

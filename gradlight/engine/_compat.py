@@ -64,6 +64,12 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def saved_buffers(module: nn.Module, prefix: str) -> list[tuple[str, Tensor]]:
+    """Those of the module's own buffers that its state_dict would hold."""
+    own = module.named_buffers(prefix, recurse=False)
+    return [(name, each) for name, each in own if name.rpartition(".")[2] not in module._non_persistent_buffers_set]
+
+
 def second_moment_parts(
     grads: list[Tensor], moments: list[Tensor], corrections: list[float], floors: list[float]
 ) -> tuple[list[Tensor], list[Tensor]]:

@@ -159,6 +159,8 @@ class Engine:
         loop = self.loop
         if not self._hooked and not loop.reports_backward:
             self._hooks.enter_context(intercepted_backward(self._around_backward))
+        if not self._hooked and loop.layout.pieces:
+            self._hooks.enter_context(loop.layout.pieces.hooks())
         if not self._hooked:
             self._step_hooks = self._hooks.enter_context(
                 StepHooks(loop.scaler, self._enter_step, self._before_update, self._leave_step)
@@ -221,6 +223,8 @@ class Engine:
 
     def _leave_step(self, optimizer: Optimizer) -> None:
         self.before_clipping(optimizer)  # if a scaler found an overflow, this is the first news of the step
+        if (pieces := self.loop.layout.pieces) and pieces.step_was_left_out:
+            self._steps[optimizer].reached_update = False
         self._close_step(optimizer)
         if not self.loop.reports_batches and self.update:
             self.end_batch(ends_update=len(self.update.stepped) == len(self.loop.optimizers))

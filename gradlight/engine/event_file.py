@@ -39,6 +39,8 @@ class EventFile:
         if not self._attempt_noted:
             self._attempt_noted, self._first_step = True, step
             self.write(encoding.event(step, encoding.note(tags.ATTEMPT, {})))
+            for kind, reason in pieces.unchecked.items() if (pieces := self._loop.layout.pieces) else ():
+                self.note_unchecked(kind, reason)
 
     def note_unchecked(self, part: str, reason: str) -> None:
         self.write(encoding.event(self._first_step, encoding.note(tags.UNCHECKED, {"part": part, "reason": reason})))

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from gradlight.engine.pieces import Pieces
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -15,8 +17,9 @@ class Layout:
     stages: int = 1
     replicas: int = 1
     shards: int = 1
-    sharded: bool = False  # whether parameters may be DTensors
+    sharded: bool = False  # whether parameters may be DTensors, or in `pieces`
     borrowed: frozenset[Tensor] = field(default_factory=frozenset)  # tied to a parameter of an earlier stage
+    pieces: Pieces | None = None
 
     @property
     def size(self) -> int:
@@ -44,8 +47,20 @@ class Layout:
         """Whether this is the first of the ranks that hold this stage."""
         return self.replica == 0 and self.rank % self.shards == 0
 
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        return self.pieces.gradient(parameter) if self.pieces else parameter.grad
+
+    def weight(self, parameter: Tensor) -> Tensor:
+        """What the optimizer updates. Under DeepSpeed that is a piece of a float32 copy."""
+        return self.pieces.weight(parameter) if self.pieces else parameter
+
+    def dimensions(self, parameter: Tensor) -> int:
+        return len(self.pieces.shape(parameter)) if self.pieces else parameter.ndim
+
     def own_parts(self, values: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         """Of (parameter, its gradient or weight), the parts that this rank is the one to count."""
+        if self.pieces:
+            return [(owner, value) for owner, value in values if value.numel() and self.pieces.counts(owner)]
         first = self.first_copy
         if not self.sharded:
             return [pair for pair in values if pair[0] not in self.borrowed] if first else []

@@ -21,7 +21,9 @@ class Reading:
 
     def __init__(self, layout: Layout, optimizer: Optimizer, unscale: float | Tensor, histograms: bool) -> None:
         self._optimizer, self._versions = optimizer, gradient_versions(optimizer)
-        parts = layout.own_parts((p, p.grad) for p in parameters_of(optimizer) if p.grad is not None)
+        parts = layout.own_parts(
+            (p, grad) for p in parameters_of(optimizer) if (grad := layout.gradient(p)) is not None
+        )
         self._owners = [parameter for parameter, _ in parts]
         self._tally: Tally[int] = Tally()
         self._tally.add(enumerate(grad for _, grad in parts), scale=unscale, histogram=histograms)

@@ -119,7 +119,7 @@ class Recorder:
         model, evidence, weight_bytes = self._engine.loop.model, case.evidence, None
         if self._buffers and self._policy.max_incidents:
             with self._buffers.as_saved():
-                snapshots.append(snapshot := Snapshot(model))
+                snapshots.append(snapshot := Snapshot(model, self._layout.pieces))
             weight_bytes = (snapshot.nbytes(True), snapshot.nbytes(False)) if self._layout.first_copy else (0, 0)
         in_eval = [name for name, part in named_modules(model) if not part.training]
         signature = [self._weights.norm(), *evidence.signature()]

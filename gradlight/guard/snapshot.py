@@ -1,14 +1,19 @@
 """A model's weights and states, as an incident stores them."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from gradlight.autograd.names import named_modules, unwrapped
+from gradlight.autograd.names import all_parameter_names, named_modules, unwrapped
 from gradlight.autograd.state import State
+from gradlight.engine._compat import saved_buffers
 from gradlight.engine.layout import is_distributed, whole
+from gradlight.engine.pieces import Pieces
 from gradlight.guard.evidence import nbytes
 from gradlight.guard.packing import pack
 
@@ -24,13 +29,17 @@ def plain_keys(model: nn.Module) -> dict[str, str]:
 class Snapshot:
     """Buffers and states are copied at once. Parameters are large, so they wait until it is known that they fit."""
 
-    def __init__(self, model: nn.Module) -> None:
-        keys = plain_keys(model)
+    def __init__(self, model: nn.Module, pieces: Pieces | None = None) -> None:
         self.states = {
             name: pack(part.get_extra_state()) for name, part in named_modules(model) if isinstance(part, State)
         }
         self._entries: dict[str, Any] = {}
         self._frozen: set[str] = set()
+        self._wholes: dict[str, Callable[[], Tensor]] = {}
+        if pieces:
+            self._note_pieces(model, pieces)
+            return
+        keys = plain_keys(model)
         for key, value in model.state_dict(keep_vars=True).items():
             if isinstance(value, Tensor) and is_lazy(value):
                 continue
@@ -42,6 +51,16 @@ class Snapshot:
                 with contextlib.suppress(TypeError):  # a module's extra state may be anything
                     self._entries[keys[key]] = pack(value)
 
+    def _note_pieces(self, model: nn.Module, pieces: Pieces) -> None:
+        """Such a model's state_dict would gather every weight onto every device, or hold none."""
+        for name, parameter in all_parameter_names(model):
+            self._entries[name] = torch.empty(pieces.shape(parameter), dtype=parameter.dtype, device="meta")
+            self._wholes[name] = functools.partial(pieces.whole, parameter)
+            if not parameter.requires_grad:
+                self._frozen.add(name)
+        for prefix, module in named_modules(model):
+            self._entries |= {name: pack(buffer) for name, buffer in saved_buffers(unwrapped(module), prefix)}
+
     def nbytes(self, with_frozen: bool) -> int:
         return nbytes(self._chosen(with_frozen))
 
@@ -52,7 +71,7 @@ class Snapshot:
         """Whole tensors, still on their device. It is collective for sharded weights, also on ranks that keep none."""
         chosen = self._chosen(with_frozen)
         for key, value in chosen.items():
-            if is_distributed(value):
-                full = whole(value)
+            if is_distributed(value) or key in self._wholes:
+                full = self._wholes[key]() if key in self._wholes else whole(value)
                 chosen[key] = full.cpu() if keep else None  # a device may have no room for all of them
         return chosen if keep else {}

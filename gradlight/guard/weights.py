@@ -16,19 +16,21 @@ class Weights:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._meant = {p: each.nonfinite for p, each in self._read().items() if each.nonfinite and not _has_nan(p)}
+        self._meant = {p: each.nonfinite for p, each in self._read().items() if each.nonfinite and not self._has_nan(p)}
 
     def _read(self) -> dict[Tensor, Summary]:
         held = dict.fromkeys(p for optimizer in self._engine.loop.optimizers for p in parameters_of(optimizer))
         parameters = [parameter for parameter in held if not is_lazy(parameter)]
         tally: Tally[int] = Tally()
-        tally.add(enumerate(local(parameter.detach()) for parameter in parameters))
+        tally.add(enumerate(map(self._values, parameters)))
         return {parameters[place]: summary for place, summary in tally.table().summaries().items()}
 
     def nonfinite(self) -> list[str]:
         """Their names. This waits for the device."""
         counts = {parameter: each.nonfinite for parameter, each in self._read().items() if each.nonfinite}
-        return [self._engine.name_of(p) for p, count in counts.items() if count > self._meant.get(p, 0) or _has_nan(p)]
+        return [
+            self._engine.name_of(p) for p, count in counts.items() if count > self._meant.get(p, 0) or self._has_nan(p)
+        ]
 
     def norm(self) -> float:
         """Of the finite ones."""
@@ -36,6 +38,8 @@ class Weights:
             torch.tensor([each.norm for each in self._read().values()], dtype=torch.float64, device="cpu").norm()
         )
 
+    def _values(self, parameter: Tensor) -> Tensor:
+        return local(self._engine.loop.layout.weight(parameter).detach())
 
-def _has_nan(parameter: Tensor) -> bool:
-    return bool(local(parameter.detach()).isnan().any())
+    def _has_nan(self, parameter: Tensor) -> bool:
+        return bool(self._values(parameter).isnan().any())

@@ -5,6 +5,7 @@ Each loop takes a `Job` and returns the whole final weights, and what watched it
 
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Callable
 from pathlib import Path
 
@@ -45,11 +46,11 @@ class Job:
         self.net = Net(self.setup)
         self.net.configure_model()
         self.model = Layers(self.net)
+        self._made = self.net.configure_optimizers()  # it groups by shapes, which FSDP would flatten
+        self._made["lr_scheduler"]["scheduler"].gamma = self.decay
 
     def optimizers(self):
-        made = self.net.configure_optimizers()
-        made["lr_scheduler"]["scheduler"].gamma = self.decay
-        return made["optimizer"], made["lr_scheduler"]["scheduler"]
+        return self._made["optimizer"], self._made["lr_scheduler"]["scheduler"]
 
     def batches(self):
         return self.edit(list(loader(self.setup)))
@@ -100,8 +101,16 @@ def fresh_accelerate():
     """accelerate keeps its settings for the life of a process."""
     from accelerate.state import AcceleratorState, GradientState
 
+    gc.freeze()  # these libraries collect garbage often, and would go through all that is imported each time
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+@contextlib.contextmanager
+def leaving_no_trace():
+    yield
+    fresh_accelerate()
+    gc.unfreeze()
 
 
 def _with_scaler(accelerator, setup):
@@ -151,6 +160,14 @@ def trainer_for(job, **options):
         def get_train_dataloader(self):
             return torch.utils.data.DataLoader([{"x": x, "labels": y} for x, y in job.batches()], batch_size=None)
 
+        def create_optimizer(self, model=None):  # under DeepSpeed, one that is passed in is dropped
+            self.optimizer = optimizer
+            return optimizer
+
+        def create_scheduler(self, *_, **__):
+            self.lr_scheduler = self.lr_scheduler or torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
+            return self.lr_scheduler
+
     class Decay(TrainerCallback):  # the Trainer would hold a scheduler back after an overflow, unlike the oracle
         def on_step_end(self, *_, **__):
             scheduler.step()
@@ -163,7 +180,6 @@ def trainer_for(job, **options):
         arguments(
             job.folder, ddp_find_unused_parameters=False, average_tokens_across_devices=False, **chosen | options
         ),
-        optimizers=(optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)),
         compute_loss_func=lambda outputs, y, num_items_in_batch: job.loss(outputs, y) / setup.accumulate,
         callbacks=[*watching, Decay()],
     )

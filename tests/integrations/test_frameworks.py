@@ -25,8 +25,8 @@ def name(value):
 
 @pytest.fixture(autouse=True)
 def _leaves_accelerate_fresh():
-    yield
-    loops.fresh_accelerate()
+    with loops.leaving_no_trace():
+        yield
 
 
 @pytest.mark.parametrize("setup", ALONE, ids=name)

@@ -5,6 +5,7 @@ Most cases run in a forked process, which has torch already. The real command ru
 
 import contextlib
 import functools
+import gc
 import io
 import os
 import subprocess
@@ -65,6 +66,7 @@ def write(folder, body, head=HEAD):
 
 
 def _call(rank, folder, words):
+    gc.freeze()  # what the fork server has imported need not be searched for models
     os.chdir(folder)
     sys.argv, out, err = ["gradlight", "run", *words], io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as done:
@@ -184,6 +186,19 @@ def test_a_lightning_trainer_gets_the_callbacks(tmp_path):
     assert gl.read(tmp_path / "logs")["tap_norm/net.0"][0].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
+def test_a_strategy_that_is_refused_trains_on(tmp_path):
+    body = """
+from tests.integrations.sharded_loops import FSDPOnCPU, under_fsdp
+class Flat(FSDPOnCPU):
+    def _setup_model(self, model):
+        return under_fsdp(model, use_orig_params=False)
+fit(strategy=Flat(), devices=2)
+"""
+    _, said = run(tmp_path, LIGHTNING + body, "--guard", ranks=2)
+    assert "unwatched and unguarded: FSDP 1" in said and not (tmp_path / "logs").exists()
+
+
 @pytest.mark.exhaustive
 def test_a_hugging_face_trainer_gets_the_callback(tmp_path):
     body = """
@@ -210,6 +225,25 @@ def test_ddp_under_compile_has_its_taps(tmp_path):
     assert_norms(tmp_path / "logs", norms)
     assert gl.read(tmp_path / "logs")["tap_norm/0"][0].tolist() == [1, 2, 3, 4, 5]
     assert "same_data" in diagnosis(tmp_path / "logs").checked
+
+
+@pytest.mark.slow
+def test_fsdp_is_found_and_a_layout_that_is_refused_trains_on(tmp_path):
+    body = """
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        torch.distributed.init_process_group("gloo")
+        for readable in (True, False):
+            model = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"), use_orig_params=readable)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for step in range(3):
+                optimizer.zero_grad()
+                model(torch.randn(5, 4)).square().mean().backward()
+                print("norm", float(model.clip_grad_norm_(0.1)))
+                optimizer.step()
+    """
+    norms, said = run(tmp_path, body, ranks=2)
+    assert len(norms) == 6 and "goes on unwatched: FSDP 1" in said
+    assert_norms(tmp_path / "logs", norms[:3])
 
 
 @pytest.mark.slow

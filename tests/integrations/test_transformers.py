@@ -19,8 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|pin_memory)
 
 @pytest.fixture(autouse=True)
 def _leaves_accelerate_fresh():
-    yield
-    loops.fresh_accelerate()
+    with loops.leaving_no_trace():
+        yield
 
 
 def language_model():

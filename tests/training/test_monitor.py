@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.strategies import DDPStrategy, XLAStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -337,8 +337,8 @@ def test_lightning_cli(tmp_path, monkeypatch):
 
 
 def test_a_strategy_that_hides_gradients_is_refused_by_name():
-    with pytest.raises(ValueError, match="GradientMonitor does not support DeepSpeedStrategy, which keeps"):
-        layout_of(mock.Mock(strategy=object.__new__(DeepSpeedStrategy)), "GradientMonitor")
+    with pytest.raises(ValueError, match="GradientMonitor does not support XLAStrategy, which may keep"):
+        layout_of(mock.Mock(strategy=object.__new__(XLAStrategy)), "GradientMonitor")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from gradlight.engine.engine import Engine
 from gradlight.integrations.lightning._compat import Callback, accumulating
 from gradlight.integrations.lightning.forks import Returning
 from gradlight.integrations.lightning.loop import LightningLoop
+from gradlight.integrations.sharding.zero import ZeroPieces
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class EngineCallback(Returning, Callback):
             engine.after_backward()
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Optimizer) -> None:
-        if engine := self._driven:
+        if (engine := self._driven) and not isinstance(engine.loop.layout.pieces, ZeroPieces):
             engine.before_clipping(optimizer)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:

@@ -53,5 +53,5 @@ def hyperparameters(trainer: pl.Trainer) -> dict[str, Any]:
         **sources[0].hparams,
     }
     for optimizer in trainer.optimizers[:1]:
-        facts |= {"optimizer": type(optimizer).__name__, "lr": optimizer.defaults.get("lr")}
+        facts |= {"optimizer": type(optimizer).__name__, "lr": getattr(optimizer, "defaults", {}).get("lr")}
     return {name: value for name, value in facts.items() if type(value) in (bool, int, float, str)}

@@ -17,35 +17,30 @@ from gradlight.integrations.kinds import Unsupported
 from gradlight.integrations.lightning import destination
 from gradlight.integrations.lightning._compat import collective_timeout, is_a, logger_step, overrule_minimum_length
 from gradlight.integrations.lightning.units import scaler_of
+from gradlight.integrations.sharding import layout_in_pieces
+from gradlight.integrations.sharding.zero import ZeroPieces
 
-_HIDDEN = {
-    "DeepSpeedStrategy": "keeps gradients in buffers of its own",
-    "FSDPStrategy": "flattens gradients, and leaves no way to tell whose they are",
-}
 # The hooks that run after a callback's `on_before_optimizer_step`, and before the update.
 _LATE_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients", "clip_grad_by_norm")
 _NO_EDITS = ("lightning.", "pytorch_lightning.", "gradlight.")
 
 
-def check_strategy(strategy: Any, user: str) -> None:
-    reason = next((why for kind, why in _HIDDEN.items() if is_a(strategy, kind)), None)
-    if reason or not is_a(strategy, "ModelParallelStrategy", "GridStrategy", "DDPStrategy", "SingleDeviceStrategy"):
-        raise Unsupported(
-            f"{user} does not support {type(strategy).__name__}, which "
-            f"{reason or 'may keep gradients where they cannot be read'}. Use one device, DDP, "
-            "gl.GridStrategy, or ModelParallelStrategy (FSDP2)."
-        )
-
-
 def layout_of(trainer: pl.Trainer, user: str) -> Layout:
     strategy: Any = trainer.strategy
-    check_strategy(strategy, user)
+    if is_a(strategy, "FSDPStrategy", "DeepSpeedStrategy") and (layout := layout_in_pieces(strategy.model)):
+        return layout
     if is_a(strategy, "ModelParallelStrategy"):
         replicas, shards = strategy.device_mesh.shape
         return Layout(trainer.global_rank, replicas=replicas, shards=shards, sharded=True)
     if is_a(strategy, "GridStrategy"):
         return Layout(trainer.global_rank, strategy.stages, strategy.replicas, borrowed=strategy._borrowed())
-    return Layout(trainer.global_rank, replicas=trainer.world_size)
+    on_xla = is_a(strategy, "XLAStrategy", "SingleDeviceXLAStrategy")
+    if is_a(strategy, "DDPStrategy", "SingleDeviceStrategy") and not on_xla:
+        return Layout(trainer.global_rank, replicas=trainer.world_size)
+    raise Unsupported(
+        f"{user} does not support {type(strategy).__name__}, which may keep gradients where they cannot be read. "
+        "Use one device, DDP, FSDP, DeepSpeed, gl.GridStrategy, or ModelParallelStrategy (FSDP2)."
+    )
 
 
 def host_group(trainer: pl.Trainer) -> HostGroup:
@@ -60,8 +55,10 @@ class LightningLoop(Loop):
     def __init__(self, trainer: pl.Trainer, user: str, logdir: str | None = None) -> None:
         self._logdir = logdir
         self.trainer, self.model, self.layout = trainer, trainer.lightning_module, layout_of(trainer, user)
-        self.reports_backward = trainer.lightning_module.automatic_optimization
-        self.clips = bool(trainer.gradient_clip_val)
+        # DeepSpeed accumulates and clips by itself, and Lightning announces a step for it after every batch.
+        self.zero = self.layout.pieces if isinstance(self.layout.pieces, ZeroPieces) else None
+        self.reports_backward = trainer.lightning_module.automatic_optimization and not self.zero
+        self.clips, self.averages_in_backward = bool(trainer.gradient_clip_val) and not self.zero, not self.zero
         self.sets_true_units = is_a(trainer.strategy, "GridStrategy")
         self.timeout = collective_timeout(trainer)
 
@@ -78,11 +75,11 @@ class LightningLoop(Loop):
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
-        return self.trainer.optimizers
+        return [self.zero.optimizer] if self.zero else self.trainer.optimizers
 
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
-        return scaler_of(self.trainer)
+        return self.zero.scaler if self.zero else scaler_of(self.trainer)
 
     @property
     def device(self) -> torch.device:
@@ -97,6 +94,8 @@ class LightningLoop(Loop):
         return self.trainer.training
 
     def edits_gradients(self, optimizer: Optimizer) -> bool:
+        if self.zero:
+            return False
         return not self.reports_backward or self._has_late_hooks or step_hook_count(optimizer) > 1
 
     @functools.cached_property

@@ -1,14 +1,12 @@
 """Callbacks that the user did not ask for by name must not end a fit whose strategy they cannot follow."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 from gradlight.integrations.kinds import Unsupported
 from gradlight.integrations.lightning._compat import Callback
 from gradlight.integrations.lightning.loop import layout_of
-
-log = logging.getLogger(__name__)
+from gradlight.integrations.script.request import say
 
 
 class IfSupported(Callback):
@@ -23,5 +21,4 @@ class IfSupported(Callback):
         except Unsupported as refusal:
             # In place, because the Trainer is going through this list.
             trainer.callbacks[:] = [each for each in trainer.callbacks if each not in self._callbacks]
-            if trainer.is_global_zero:
-                log.warning("gradlight: the Trainer goes on unwatched and unguarded: %s", refusal)
+            say(f"the Trainer goes on unwatched and unguarded: {refusal}")

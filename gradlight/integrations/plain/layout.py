@@ -18,6 +18,7 @@ from gradlight.autograd.names import parameter_names
 from gradlight.engine.host_group import HostGroup
 from gradlight.engine.layout import Layout, is_distributed
 from gradlight.integrations.kinds import Unsupported
+from gradlight.integrations.sharding import layout_in_pieces
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,8 @@ class Spread(NamedTuple):
 
 def find_spread(model: nn.Module, parameters: Sequence[Tensor]) -> Spread:
     """Collective. Neighbouring ranks whose parameters have the same names and shapes are one stage's replicas."""
-    if any(type(part).__name__ in ("FullyShardedDataParallel", "DeepSpeedEngine") for part in model.modules()):
-        raise Unsupported("gl.watch cannot read the gradients of FSDP 1 or DeepSpeed. Use DDP, or FSDP2's fully_shard.")
+    if layout := layout_in_pieces(model):
+        return Spread(layout)
     sharded = any(map(is_distributed, parameters))
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return Spread(Layout(sharded=sharded))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradlight.autograd.names import unwrapped
@@ -13,8 +13,10 @@ from gradlight.engine.loop import Loop
 from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.units import enabled
 from gradlight.guard.incident import Incident
+from gradlight.integrations.kinds import Unsupported
 from gradlight.integrations.plain.layout import find_spread
 from gradlight.integrations.plain.prepared import unprepared
+from gradlight.integrations.sharding.zero import ZeroPieces
 
 AUTOCAST = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
 _TRUE = {torch.float16: "16-true", torch.bfloat16: "bf16-true", torch.float64: "64-true"}
@@ -61,12 +63,20 @@ class PlainLoop(Loop):
             raise ValueError(f"step must be the number of updates done so far, but got {first_step!r}.")
         self.model, self._logdir, self._first_step = as_module(model), os.fspath(logdir), first_step
         scaler = scaler or self._prepared[0].scaler
-        self._scaler, self._parameters = enabled(scaler), [p for each in self._optimizers for p in parameters_of(each)]
-        self.layout, self.averages_in_backward, prefix = find_spread(self.model, self._parameters)
+        self._scaler = enabled(scaler)
+        self.layout, self.averages_in_backward, prefix = find_spread(self.model, self._held())
+        if isinstance(zero := self.layout.pieces, ZeroPieces):
+            if len(self._optimizers) > 1:
+                raise Unsupported("under DeepSpeed, gl.watch takes the engine's one optimizer.")
+            self._optimizers, self._scaler, self.averages_in_backward = [zero.optimizer], zero.scaler, False
+        self._parameters = self._held()
         if prefix:
             self.model = nn.ModuleDict({prefix: self.model})
         self.autocast: torch.dtype | None = None
         self.incidents: list[Incident] = []
+
+    def _held(self) -> list[Tensor]:
+        return [parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)]
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
@@ -89,6 +99,9 @@ class PlainLoop(Loop):
     @property
     def accumulating(self) -> bool:
         return self._prepared[0].accumulating()
+
+    def edits_gradients(self, optimizer: Optimizer) -> bool:
+        return not isinstance(self.layout.pieces, ZeroPieces)
 
     def step(self, updates: int) -> int:
         return self.counts_from + self._first_step + updates

@@ -42,7 +42,7 @@ def watch(
     """Monitors the loop that follows, until the `with` block ends or `close` is called. Every rank must call it.
 
     Args:
-        model: perhaps under DDP, FSDP2 or compile, or a dict of models. Names are relative to it.
+        model: perhaps under DDP, FSDP, DeepSpeed, Fabric or compile, or a dict of models. Names are relative to it.
         optimizer: or a list of them. One from Fabric or accelerate brings its loss scaler.
         logdir: for rank 0's event file, and for the guard's incidents.
         guard: True, or a dict of `GradientGuard`'s options. On a bad step `optimizer.step()` then does nothing, and

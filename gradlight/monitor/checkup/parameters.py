@@ -28,8 +28,11 @@ class Parameters(BuiltInSignal):
             rate = group.get("lr")
             rate = float(rate) if rate is not None and getattr(rate, "is_cpu", True) else None
             for parameter in trainable(group["params"]):
-                own = {"lr": rate, "scheduled": bool(group.get("initial_lr")), "bits": 8 * parameter.element_size()}
-                matrix = parameter.ndim > 1 or details.get(labels[parameter], {}).get("matrix", False)
+                bits = 8 * self.layout.weight(parameter).element_size()
+                own = {"lr": rate, "scheduled": bool(group.get("initial_lr")), "bits": bits}
+                matrix = self.layout.dimensions(parameter) > 1 or details.get(labels[parameter], {}).get(
+                    "matrix", False
+                )
                 details[labels[parameter]] = own | {"matrix": matrix}
 
     def checkup(self, whole: HostSample, ranks: list[HostSample]) -> dict[str, Any]:

@@ -29,10 +29,10 @@ class Updates(BuiltInSignal):
         labels = self.context.labels
         new = [p for p in trainable(parameters) if p not in self._seen]
         self._seen.update(new)
-        weights = self.layout.own_parts((p, p) for p in new)
+        weights = self.layout.own_parts((p, self.layout.weight(p)) for p in new)
         self.context.sample.tallies["weight"].add((labels[p], weight) for p, weight in weights)
         everything = [p for optimizer in self.loop.optimizers for p in parameters_of(optimizer)]
-        limit = sample_limit([local(p).numel() for p in trainable(everything)])
+        limit = sample_limit([local(self.layout.weight(p)).numel() for p in trainable(everything)])
         for parameter, weight in weights:
             if weight.layout is torch.strided and weight.numel():
                 stride = sample_stride(weight.numel(), limit)
@@ -43,7 +43,7 @@ class Updates(BuiltInSignal):
     def end_update(self) -> None:
         changes = []
         for parameter, stride, before in self._before:
-            weight = local(parameter)
+            weight = local(self.layout.weight(parameter))
             change = before.to(torch.promote_types(before.dtype, torch.float32)).sub_(_every(weight, stride))
             if stride > 1:
                 change *= math.sqrt(weight.numel() / change.numel())

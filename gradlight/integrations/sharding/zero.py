@@ -1,0 +1,138 @@
+"""DeepSpeed's ZeRO stages 1 to 3, which keep gradients and master weights in flat buffers of their own."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradlight.engine.patching import wrapped_method
+from gradlight.engine.pieces import Pieces, joined
+from gradlight.integrations.kinds import Unsupported
+from gradlight.integrations.sharding import _compat
+
+_UNCHECKED = {
+    **dict.fromkeys(
+        ("not_optimized", "stale_gradient", "eval_mode", "idle_experts", "unused", "epsilon"),
+        "DeepSpeed keeps the gradients and the optimizer's state in flat buffers",
+    ),
+    "always_clipped": "DeepSpeed clips inside its step",
+}
+
+
+class ZeroOptimizer(Optimizer):
+    """What the engine sees in place of DeepSpeed's optimizer: its groups, but with the model's own parameters."""
+
+    def __init__(self, zero: Any, parameters: list[list[Tensor]]) -> None:
+        self._groups = lambda: [{**g, "params": own} for g, own in zip(zero.param_groups, parameters, strict=True)]
+        self.defaults = zero.optimizer.defaults
+        self.waiting: Callable[[], Any] | None = None
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self._groups()
+
+    def step(self) -> None:  # type: ignore[override]
+        """Takes the step that is `waiting`."""
+        step, self.waiting = self.waiting, None
+        assert step is not None
+        step()
+
+
+class ZeroPieces(Pieces):
+    """DeepSpeed unscales and clips inside its optimizer's step, so the gradients are read as that begins.
+
+    Attributes:
+        optimizer, scaler: for the loop to give to the engine.
+    """
+
+    unchecked = _UNCHECKED
+
+    def __init__(self, engine: Any) -> None:
+        if reason := _obstacle(engine):
+            raise Unsupported(f"gradlight cannot read the gradients of DeepSpeed {reason}.")
+        zero = self._zero = engine.optimizer
+        self._places: dict[Tensor, tuple[int, int, int]] = {}  # in stage 3: the buffer, the index in it, and the offset
+        self._cuts_weights = engine.zero_optimization_stage() == 3
+        groups = [[] for _ in zero.param_groups] if self._cuts_weights else zero.bit16_groups
+        for buffer, parameters in enumerate(zero.fp16_groups if self._cuts_weights else ()):
+            groups[zero.sub_group_to_group_id[buffer]] += parameters
+            for index, parameter in enumerate(parameters):
+                self._places[parameter] = buffer, index, zero.grad_position[zero.get_param_id(parameter)][1]
+        self._held = {parameter for group in groups for parameter in group}
+        self.optimizer = ZeroOptimizer(zero, groups)
+        self.scaler = _compat.ZeroScaler(zero, engine.device) if engine.fp16_enabled() else None
+
+    def counts(self, parameter: Tensor) -> bool:
+        if isinstance(parameter, nn.Parameter):  # one that is in no optimizer has only this rank's own gradient
+            return parameter in self._held
+        return dist.get_rank() == 0  # a signal's own tensor
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        if not self._cuts_weights:
+            return _compat.gradient_fragment(parameter)
+        buffer, index, _ = self._places[parameter]
+        gradients = self._zero.averaged_gradients.get(buffer)
+        return None if gradients is None else gradients[index][: _unpadded_size(parameter)]
+
+    def weight(self, parameter: Tensor) -> Tensor:
+        if not self._cuts_weights:
+            fragment = _compat.master_fragment(parameter)
+            return (self._zero.single_partition_of_fp32_groups[0][:0] if fragment is None else fragment).detach()  # type: ignore[no-any-return]
+        buffer, _, offset = self._places[parameter]
+        master: Tensor = self._zero.fp32_partitioned_groups_flat[buffer].detach()
+        return master[offset : offset + _unpadded_size(parameter)]
+
+    def shape(self, parameter: Tensor) -> torch.Size:
+        return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+    def whole(self, parameter: Any) -> Tensor:
+        if hasattr(parameter, "ds_tensor"):
+            return joined(parameter.ds_tensor, None, self.shape(parameter))
+        return parameter.detach()  # type: ignore[no-any-return]
+
+    def hooks(self) -> contextlib.AbstractContextManager[Any]:
+        return wrapped_method(self._zero, "step", self._step)
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.optimizer.waiting = functools.partial(step, *args, **kwargs)
+        try:
+            self.optimizer.step()
+        finally:
+            skipped, self.optimizer.waiting = self.optimizer.waiting is not None, None
+        if skipped:  # by the guard. DeepSpeed must still clear its buffers.
+            with _compat.as_an_overflow(self._zero):
+                step(*args, **kwargs)
+
+    @property
+    def step_was_left_out(self) -> bool:
+        return bool(self._zero.overflow)
+
+
+def _unpadded_size(parameter: Any) -> int:
+    """Stage 3 gives each rank as many elements, and pads the last ones."""
+    size = parameter.partition_numel()
+    return int(max(min(size, parameter.ds_numel - dist.get_rank() * size), 0))
+
+
+def _obstacle(engine: Any) -> str | None:
+    zero, kind = engine.optimizer, type(engine.optimizer).__name__
+    offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
+    if not engine.zero_optimization_stage():
+        return "without ZeRO. Set zero_optimization.stage to 1, 2 or 3"
+    if any(each is not None and each.device != "none" for each in offloads):
+        return "that are offloaded. Turn offload_optimizer and offload_param off"
+    split = engine.dp_world_size != dist.get_world_size() or engine.sequence_parallel_size > 1
+    if split or engine.pipeline_parallelism or engine.has_moe_layers or engine.zero_hpz_partition_size() > 1:
+        return "under pipeline, tensor, sequence or expert parallelism or ZeRO++. Use plain ZeRO over all ranks"
+    if kind not in ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3"):
+        return f"in its {kind}. Use plain ZeRO stage 2 or 3"
+    if not _compat.is_recent(zero):
+        return "in this old version. Run: pip install 'deepspeed>=0.20'"
+    if zero.torch_autocast_gradscaler or "muon" in type(zero.optimizer).__name__.lower():
+        return "with Muon or a float16 torch_autocast, which change them in place. Use its fp16 or bf16 section"
+    return None
