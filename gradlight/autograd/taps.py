@@ -53,7 +53,7 @@ class Taps:
             modules = {n: m for n, m in select_modules(model, chosen or ()).items() if n not in excluded}
         self._tap_modules = {module.name for module in modules.values() if isinstance(module, tap.Tap)}
         self._modules = {
-            name: ModuleTap(name, module, self, run)
+            name: ModuleTap(name, module, self, lambda *call: self._run(*call))
             for name, module in modules.items()
             if not isinstance(module, tap.Tap)
         }
@@ -64,6 +64,8 @@ class Taps:
         tap.listeners.remove(self)
         for module_tap in self._modules.values():
             module_tap.remove()
+        # A graph that is still alive holds the taps' hooks, and must not keep the whole run alive through them.
+        self._on_gradient = self._on_output = self._run = lambda *_: None
 
     def _label(self, name: str, explicit: bool) -> str | None:
         """The name that a tap is reported under, or None if it was not chosen."""

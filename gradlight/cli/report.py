@@ -115,7 +115,7 @@ def show(gradients: Gradients, diagnosis: Diagnosis, most_rows: int | None = Non
         console.print(Text(printable(f"Not checked: {', '.join(kinds)}, because {reason}."), "dim"), soft_wrap=True)
 
 
-def show_if_any(folder: os.PathLike[str]) -> None:
+def show_if_any(folder: str | os.PathLike[str]) -> None:
     if gradients := Gradients(Run(folder)):
         print()
         show(gradients, diagnose(gradients), SHORT_TABLE)

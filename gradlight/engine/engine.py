@@ -129,6 +129,7 @@ class Engine:
                 self._tell("on_exception", error)
             elif not failed and not self.loop.reports_batches and self.update and self.update.stepped:
                 self._tell("end_update", self.update)  # some optimizers have stepped, and the others will not
+                self.updates += 1
             self._tell("finish", failed)
 
     # Readings

@@ -148,6 +148,35 @@ def test_a_new_optimizer_continues_the_run_and_a_new_model_begins_another(tmp_pa
 
 
 @pytest.mark.slow
+def test_it_gives_up_on_a_new_optimizer_for_each_step(tmp_path):
+    body = """
+        def main(model):
+            for step in range(14):
+                optimizer = torch.optim.SGD(model.parameters(), 0.1)
+                train(model, optimizer, 1)
+        main(mlp())
+    """
+    norms, said = run(tmp_path, body, "--guard", "--taps=0")
+    assert said.count("watching") == 1 and "every few steps" in said and "no_update:" not in said
+    assert_norms(tmp_path / "logs", norms[:10])
+
+
+@pytest.mark.slow
+def test_a_loose_tensor_with_no_backward_is_found_at_its_first_step(tmp_path):
+    body = """
+        image = torch.randn(5, requires_grad=True)
+        optimizer = torch.optim.Adam([image], 0.1)
+        for step in range(4):
+            (image.grad,) = torch.autograd.grad(image.square().sum(), image)
+            print("norm", float(image.grad.norm()))
+            optimizer.step()
+    """
+    norms, _ = run(tmp_path, body)
+    assert_norms(tmp_path / "logs", norms[1:], first=1)
+    assert "grad_norm/image" in gl.read(tmp_path / "logs")
+
+
+@pytest.mark.slow
 def test_it_says_if_nothing_stepped(tmp_path):
     body = "model = mlp()\noptimizer = torch.optim.SGD(model.parameters())\nmodel(torch.ones(4)).sum().backward()"
     assert "no optimizer ever stepped" in run(tmp_path, body)[1]

@@ -26,3 +26,12 @@ def forget_compiled_code() -> None:
 def is_built(module: Any) -> bool:
     """False for a module whose construction has failed, or is under way."""
     return "_modules" in vars(module)
+
+
+def holder_of(tensors: dict[str, Any]) -> Any:
+    """A module with these very tensors as its parameters. `register_parameter` takes only an nn.Parameter."""
+    from torch import nn
+
+    holder = nn.Module()
+    holder._parameters.update(tensors)
+    return holder

@@ -3,7 +3,7 @@
 import gc
 import inspect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -13,8 +13,9 @@ from gradlight.autograd.names import unwrapped
 from gradlight.engine.optimizers import parameters_of, with_inner_optimizers
 from gradlight.integrations.kinds import Unsupported, is_a
 from gradlight.integrations.plain.prepared import unprepared
-from gradlight.integrations.script._compat import is_built
+from gradlight.integrations.script._compat import holder_of, is_built
 
+Value = TypeVar("Value")
 _NO_NAMES = ("self", "module", "_")
 
 
@@ -31,7 +32,13 @@ class Found(NamedTuple):
         models = [f"{name} ({type(unwrapped(model)).__name__})" for name, model in self.models.items()]
         optimizers = [type(unprepared(each).optimizer).__name__ for each in self.optimizers]
         tools = ", ".join(optimizers + ["a loss scaler"] * (self.scaler is not None))
-        return f"{', '.join(models) or 'tensors that are in no module, and so have only a global norm,'} with {tools}"
+        return f"{', '.join(models)} with {tools}"
+
+
+def forget_what_was_dropped() -> None:
+    """Before Python 3.13, a frame keeps a copy of its variables from the last time that they were read."""
+    _variables()
+    gc.collect()
 
 
 def discover(made: Sequence[Optimizer]) -> Found:
@@ -49,8 +56,9 @@ def discover(made: Sequence[Optimizer]) -> Found:
     prepared = {
         unprepared(each).optimizer: each for each in alive if is_a(each, "AcceleratedOptimizer", "_FabricOptimizer")
     }
-    models = _owners(modules, [id(p) for each in optimizers for p in parameters_of(each)])
-    return Found(_named(models), [prepared.get(each, each) for each in optimizers], next(iter(scalers), None))
+    held = [parameter for each in optimizers for parameter in parameters_of(each)]
+    models = _named(_owners(modules, list(map(id, held)))) or {"loose tensors": holder_of(_named(held))}
+    return Found(models, [prepared.get(each, each) for each in optimizers], next(iter(scalers), None))
 
 
 def _owners(modules: list[nn.Module], held: list[int]) -> list[nn.Module]:
@@ -67,16 +75,24 @@ def _owners(modules: list[nn.Module], held: list[int]) -> list[nn.Module]:
     return chosen
 
 
-def _named(models: list[nn.Module]) -> dict[str, nn.Module]:
+def _variables() -> dict[int, str]:
+    """For each object's id, the name of the innermost variable that refers to it."""
     variables, frame = dict[int, str](), inspect.currentframe()
     while frame := frame and frame.f_back:
         if not frame.f_globals.get("__name__", "").startswith(("gradlight.", "torch.")):
             for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
                 if name not in _NO_NAMES:
                     variables.setdefault(id(value), name)
-    named: dict[str, nn.Module] = {}
-    for model in models:
-        name = variables.get(id(model)) or variables.get(id(unwrapped(model))) or type(unwrapped(model)).__name__
+    return variables
+
+
+def _named(values: list[Value]) -> dict[str, Value]:
+    """Under the names of variables that refer to them, or else of their classes."""
+    variables = _variables()
+    named: dict[str, Value] = {}
+    for each in values:
+        inner = unwrapped(each) if isinstance(each, nn.Module) else each
+        name = variables.get(id(each)) or variables.get(id(inner)) or type(inner).__name__
         taken = name in named or hasattr(nn.ModuleDict(), name)
-        named[f"{name}_{len(named)}" if taken else name] = model
+        named[f"{name}_{len(named)}" if taken else name] = each
     return named

@@ -5,7 +5,6 @@ By then the model is wrapped and the scaler exists. A global forward hook would 
 
 import contextlib
 import functools
-import gc
 import os
 import weakref
 from typing import Any
@@ -23,7 +22,7 @@ from gradlight.events.text import describe
 from gradlight.integrations.kinds import Unsupported
 from gradlight.integrations.plain.watch import Watch, watch
 from gradlight.integrations.script._compat import forget_compiled_code
-from gradlight.integrations.script.discovery import Found, discover
+from gradlight.integrations.script.discovery import Found, discover, forget_what_was_dropped
 from gradlight.integrations.script.request import Request, rank, say
 from gradlight.integrations.script.roll_call import all_ranks_come
 
@@ -103,7 +102,7 @@ class OwnLoop:
         if self._starts > FREE_STARTS and self.updates < FREE_STARTS * self._starts:
             self._give_up("it makes a new optimizer or scaler every few steps. Use gl.watch on the one that lasts.")
             return
-        gc.collect()  # so that what the script has dropped is not found
+        forget_what_was_dropped()
         self._optimizers = [each for each in self._optimizers if each() is not None]
         try:
             self.starting = True
@@ -138,5 +137,5 @@ class OwnLoop:
 
 def _steps_done(optimizers: list[Optimizer]) -> int:
     """In a script that resumes, an optimizer such as Adam knows."""
-    states = (next(iter(optimizer.state.values()), {}) for optimizer in optimizers)
+    states = (next(iter(optimizer.state.values()), None) for optimizer in optimizers)
     return max((int(state.get("step", 0)) for state in states if isinstance(state, dict)), default=0)

@@ -54,7 +54,7 @@ def gradient_fragment(parameter: Any) -> Tensor | None:
 
 def master_fragment(parameter: Any) -> Tensor | None:
     """In stages 1 and 2, this rank's part of the weight that the optimizer updates."""
-    return None if parameter._hp_mapping is None else parameter._hp_mapping.hp_fragment  # type: ignore[no-any-return]
+    return None if parameter._hp_mapping is None else parameter._hp_mapping.hp_fragment
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ class FlatPieces(Pieces):
     def __init__(self, model: nn.Module, units: Sequence[Any]) -> None:
         self._shapes: dict[Tensor, torch.Size] = {}
         self._groups: dict[Tensor, Any] = {}  # for the parameters that are cut, the ranks that hold the pieces
-        self._counted = dict.fromkeys(model.parameters(), dist.get_rank() == 0)
+        self._counted: dict[Tensor, bool] = dict.fromkeys(model.parameters(), dist.get_rank() == 0)
         for unit in units:
             _check(unit)
             self._shapes |= (shapes := _compat.original_shapes(unit))

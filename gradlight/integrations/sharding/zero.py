@@ -28,6 +28,7 @@ class ZeroOptimizer(Optimizer):
     """What the engine sees in place of DeepSpeed's optimizer: its groups, but with the model's own parameters."""
 
     def __init__(self, zero: Any, parameters: list[list[Tensor]]) -> None:
+        self._groups: Callable[[], list[dict[str, Any]]]
         self._groups = lambda: [{**g, "params": own} for g, own in zip(zero.param_groups, parameters, strict=True)]
         self.defaults = zero.optimizer.defaults
         self.waiting: Callable[[], Any] | None = None
@@ -82,7 +83,7 @@ class ZeroPieces(Pieces):
     def weight(self, parameter: Tensor) -> Tensor:
         if not self._cuts_weights:
             fragment = _compat.master_fragment(parameter)
-            return (self._zero.single_partition_of_fp32_groups[0][:0] if fragment is None else fragment).detach()  # type: ignore[no-any-return]
+            return (self._zero.single_partition_of_fp32_groups[0][:0] if fragment is None else fragment).detach()
         buffer, _, offset = self._places[parameter]
         master: Tensor = self._zero.fp32_partitioned_groups_flat[buffer].detach()
         return master[offset : offset + _unpadded_size(parameter)]
