@@ -35,6 +35,15 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return None
 
 
+def forget_fused_graphs(module: nn.Module) -> None:
+    """Once TorchScript has optimized a method, it runs as one node, also in copies of the module."""
+    if isinstance(module, torch.jit.ScriptModule):
+        script: Any = module._c
+        for name in script._method_names():
+            with contextlib.suppress(RuntimeError):  # only the default executor can
+                script._get_method(name)._debug_flush_compilation_cache()
+
+
 def pytree_node(kind: type) -> Any:
     """The `flatten_fn` and `unflatten_fn` that a class was registered with, or None."""
     return _pytree.SUPPORTED_NODES.get(kind)
@@ -83,6 +92,34 @@ def inside_transform(tensor: Tensor) -> bool:
     """Whether the tensor is a stand-in of torch.func or of a batched backward, with no values to read."""
     functorch = torch._C._functorch
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
+def inner_tensors(tensor: Any) -> list[Tensor] | None:
+    """What a subclass with no memory of its own wraps, such as a jagged tensor's values. None for other tensors."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [part for name in tensor.__tensor_flatten__()[0] if isinstance(part := getattr(tensor, name), Tensor)]
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return [part for part in vars(tensor).values() if isinstance(part, Tensor)]
+    return None
+
+
+def stored_values(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors whose memory holds this one's values. Autograd's lazy zeros have none, and reading them from
+    a dispatch mode crashes the process."""
+    if (inner := inner_tensors(tensor)) is not None:
+        return [values for part in inner for values in stored_values(part)]
+    if tensor.is_meta or tensor._is_zerotensor():
+        return []
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()]
+    if tensor.is_sparse:
+        return [tensor._values()]
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    return [tensor if tensor.layout is torch.strided else tensor.values()]
+
+
+BACKWARD_ENTRY = "_engine_run_backward"  # the Python function through which every backward pass is started
 
 
 def sequence_number(node: Node) -> int:
@@ -153,8 +190,21 @@ class PassiveMode(TorchDispatchMode):
         """Does nothing inside another mode, whose end would remove this one in its own place."""
         if not torch._C._len_torch_dispatch_stack():
             _python_dispatch._push_mode(self)
+            self._run_backward = vars(torch.autograd)["_engine_run_backward"]
+            vars(torch.autograd)["_engine_run_backward"] = self._backward_unseen
+
+    def _backward_unseen(self, *args: Any, **kwargs: Any) -> Any:
+        """Under any mode, some derivatives take another route and round differently. So this one steps aside for a
+        backward pass inside forward, such as a gradient penalty's."""
+        self.stop()
+        try:
+            return self._run_backward(*args, **kwargs)
+        finally:
+            self.start()
 
     def stop(self) -> None:
+        if vars(torch.autograd)["_engine_run_backward"] == self._backward_unseen:
+            vars(torch.autograd)["_engine_run_backward"] = self._run_backward
         above: list[Any] = []
         while self in _python_dispatch._get_current_dispatch_mode_stack():
             above.append(_python_dispatch._pop_mode())

@@ -95,12 +95,15 @@ def _rebuilt_mapping(mapping: Mapping[Any, Any], changed: list[tuple[Any, Any, A
 
 
 class AttributeDict(dict[Any, Any]):
-    """Stands in for a mapping whose class cannot be rebuilt. Its items can be read as attributes too."""
+    """Stands in for a mapping whose class cannot be rebuilt. Its items are its attributes too."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(name)
         return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
 
 
 def map_where(chosen: Callable[[Any], bool], function: Callable[[Any], Any], value: Any) -> Any:
@@ -112,10 +115,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return map_where(is_tensor, function, value)
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def leaves_in(value: Any, is_leaf: Callable[[Any], bool] = is_tensor) -> list[Any]:
     leaves: list[Any] = []
-    fold(value, leaves.append, lambda *_: None)
-    return filter(is_tensor, leaves)
+    fold(value, leaves.append, lambda *_: None, is_leaf)
+    return leaves
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return filter(is_tensor, leaves_in(value))
 
 
 def named_tensors(value: Any) -> list[tuple[str, Tensor]]:
@@ -128,8 +135,8 @@ def named_tensors(value: Any) -> list[tuple[str, Tensor]]:
     return found
 
 
-def class_name(value: object) -> str:
-    return f"{type(value).__module__}:{type(value).__qualname__}"
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def imported_class(name: str) -> type | None:

@@ -169,7 +169,15 @@ class Engine:
         for optimizer in loop.optimizers:
             if optimizer not in self._hooked:
                 self._hooked.add(optimizer)
-                self.safety.call(f"the hooks on {type(optimizer).__name__}", self._step_hooks.add, optimizer)
+                part = f"the hooks on {type(optimizer).__name__}"
+                self.safety.call(part, self._step_hooks.add, optimizer, on_failure=self._lose_the_steps)
+
+    def _lose_the_steps(self) -> None:
+        """This rank will miss moments that the others have, and they would wait for its clients there."""
+        for client in self.clients:
+            if client.name not in self.safety.off:
+                self.safety.switch_off(client.name, "it cannot follow an optimizer's steps")
+                client.give_up()
 
     @contextlib.contextmanager
     def _around_backward(self, loss: Tensor) -> Iterator[None]:
@@ -210,10 +218,12 @@ class Engine:
         return self._steps[optimizer]
 
     def _enter_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if self._open_step(optimizer, has_closure).skip:
+        if not self.loop.paused and self._open_step(optimizer, has_closure).skip:
             raise SkipStep
 
     def _before_update(self, optimizer: Optimizer) -> None:
+        if self.loop.paused:
+            return
         self.before_clipping(optimizer)
         step = self._steps[optimizer]
         if not step.reached_update:
@@ -223,6 +233,8 @@ class Engine:
             raise SkipStep
 
     def _leave_step(self, optimizer: Optimizer) -> None:
+        if self.loop.paused:
+            return
         self.before_clipping(optimizer)  # if a scaler found an overflow, this is the first news of the step
         if (pieces := self.loop.layout.pieces) and pieces.step_was_left_out:
             self._steps[optimizer].reached_update = False

@@ -23,8 +23,8 @@ class Grid(NamedTuple):
 
 def merged_order(lists: list[list[str]]) -> list[str]:
     """Each list is in the model's order, but a later one may add names, such as layers that were unfrozen."""
-    order: list[str] = []
-    for names in lists:
+    order: list[str] = list(lists[0]) if lists else []
+    for names in lists[1:]:
         known, anchor = set(order), None
         added: dict[str | None, list[str]] = {}
         for name in names:
@@ -65,6 +65,11 @@ class Gradients:
     def __bool__(self) -> bool:
         return bool(self.params or self.taps or self.incidents or tags.GRAD_NORM in self._tags or self.run.checkups())
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether any layer's gradient was measured."""
+        return any(name in self.counts for name in self.params) or any(f"tap_norm/{n}" in self._tags for n in self.taps)
+
     def module_of(self, name: str) -> str:
         return name if name in self._groups else name.rpartition(".")[0] or name
 
@@ -104,6 +109,8 @@ class Gradients:
 
     def grid(self, view: str, statistic: str, steps: Steps | None = None, names: list[str] | None = None) -> Grid:
         steps, names = self.steps if steps is None else steps, self.names(view) if names is None else names
+        if not names:
+            return Grid(names, steps, np.zeros((len(steps), 0), np.float32))
         if view == "blocks":
             return Grid(names, steps, self._of_blocks(statistic, steps, names))
         return Grid(names, *self.run.matrix([tag(view, statistic, name) for name in names], steps))

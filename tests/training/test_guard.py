@@ -122,7 +122,8 @@ def test_the_record_of_an_incident(tmp_path, caplog):
 
 @pytest.mark.parametrize("guard_first", [False, True])
 def test_the_guard_shares_the_monitors_pass(tmp_path, guard_first):
-    callbacks = [gl.GradientMonitor(histogram_every_n_steps=0), gl.GradientGuard()][:: -1 if guard_first else 1]
+    monitor = gl.GradientMonitor(histogram_every_n_steps=0, diagnose=False)
+    callbacks = [monitor, gl.GradientGuard()][:: -1 if guard_first else 1]
     reads, add = [], Tally.add
 
     def counted(self, items, **options):
@@ -156,8 +157,9 @@ def test_report_only_records_and_does_not_repeat_itself_forever(tmp_path, late):
     guard, model, start = gl.GradientGuard("report", max_incidents=2), Faulty("log"), Guard._set_up
 
     def as_on_cuda(self):
-        self._prompt, self._can_read = not late, lambda: len(self._unread) > 2
+        self._prompt = not late
         start(self)
+        self._checks._can_read = lambda: len(self._checks._unread) > 2
 
     with mock.patch.object(Guard, "_set_up", as_on_cuda):
         trainer(tmp_path, guard).fit(model, batches("log", count=30))

@@ -23,6 +23,9 @@ else:
         """Lightning ships under two names, and each one's Trainer accepts only its own callbacks."""
 
 
+LINK_CHECKPOINT = "_link_checkpoint"  # ModelCheckpoint's method for `save_last="link"`
+
+
 def logger_step(trainer: pl.Trainer) -> int:
     """The x-axis of `self.log`. Unlike `global_step`, it moves once a batch however many optimizers step."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped

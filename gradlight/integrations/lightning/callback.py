@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from gradlight.engine.client import Client
 from gradlight.engine.engine import Engine
+from gradlight.engine.patching import wrapped_method
 from gradlight.integrations.lightning._compat import Callback, accumulating
 from gradlight.integrations.lightning.forks import Returning
 from gradlight.integrations.lightning.loop import LightningLoop
@@ -44,6 +46,14 @@ class EngineCallback(Returning, Callback):
         self._engine = shared or Engine(LightningLoop(trainer, type(self).__name__, logdir))
         self._drives = shared is None
         self._return_results_from(trainer)
+
+        def close_all(original: Callable[[BaseException], None], exception: BaseException) -> None:
+            for each in ours:
+                each._close(failed=True)
+            original(exception)
+
+        if self._drives:  # the Tuner takes the callbacks out of the Trainer, and leaves them out if its search fails
+            self._patches.enter_context(wrapped_method(trainer.strategy, "on_exception", close_all))
 
     @property
     def _driven(self) -> Engine | None:

@@ -93,6 +93,11 @@ class LightningLoop(Loop):
     def training(self) -> bool:
         return self.trainer.training
 
+    @property
+    def paused(self) -> bool:
+        """The Tuner takes the callbacks out of the Trainer while it searches."""
+        return not any(is_a(each, "EngineCallback") for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+
     def edits_gradients(self, optimizer: Optimizer) -> bool:
         if self.zero:
             return False
@@ -123,6 +128,7 @@ class LightningLoop(Loop):
             "global_step": trainer.global_step,
             "epoch": trainer.current_epoch,
             "length": {name: getattr(trainer, name) for name in ("max_steps", "max_epochs", "num_training_batches")},
+            "clip": (trainer.gradient_clip_val, getattr(trainer.gradient_clip_algorithm, "value", None)),
             "microbatches": getattr(trainer.strategy, "microbatches", 1),
             "stage_of": layers.stage_of if layers else {},
         }
