@@ -196,6 +196,8 @@ class PassiveMode(TorchDispatchMode):
     def _backward_unseen(self, *args: Any, **kwargs: Any) -> Any:
         """Under any mode, some derivatives take another route and round differently. So this one steps aside for a
         backward pass inside forward, such as a gradient penalty's."""
+        if _python_dispatch._get_current_dispatch_mode_stack() != [self]:  # torch.compile is tracing a backward pass
+            return self._run_backward(*args, **kwargs)
         self.stop()
         try:
             return self._run_backward(*args, **kwargs)

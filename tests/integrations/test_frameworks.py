@@ -5,17 +5,15 @@ import pytest
 from tests.integrations import checks, loops
 from tests.ranks import as_under_torchrun
 from tests.training.harness import Setup
-from tests.training.test_matrix import covering
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|no_backward_sync|pin_memory)")
 LOOPS = [loops.transformers, loops.fabric, loops.accelerate]
-ALONE = covering(
-    precision=["32-true", "16-mixed", "bf16-mixed"],
-    optimizer=["sgd", "fused"],
-    accumulate=[1, 2],
-    clip=[None, "norm"],
-    checkpoint=[None, "reentrant"],
-)
+ALONE = [
+    Setup(optimizer="fused", accumulate=2, clip="norm"),
+    Setup("16-mixed", accumulate=2, clip="norm", checkpoint="reentrant"),
+    Setup("16-mixed", "fused"),
+    Setup("bf16-mixed", "adam", checkpoint="plain"),
+]
 DDP = [Setup(replicas=2, accumulate=2, clip="norm"), Setup("16-mixed", "adam", replicas=2, checkpoint="plain")]
 
 

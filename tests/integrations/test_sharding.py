@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffload
 
 import gradlight as gl
-from gradlight.guard.packing import unpack
 from gradlight.guard.storage import Stored
+from gradlight.guard.unpacking import unpack
 from tests.integrations import checks
 from tests.integrations import sharded_loops as sharded
 from tests.integrations.loops import Job

@@ -128,7 +128,8 @@ def test_without_transformers_it_gives_the_install_command():
 @pytest.mark.exhaustive
 def test_a_pretrained_model_under_a_subclass_of_the_trainer(tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    texts = datasets.Dataset.from_dict({"text": [f"{n} and {n} make {2 * n}." for n in range(16)]})
+    (tmp_path / "sums.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(16)))
+    texts = datasets.Dataset.from_text(str(tmp_path / "sums.txt"), cache_dir=str(tmp_path / "cache"))
     options = {"max_steps": 4, "logging_steps": 2, "per_device_train_batch_size": 2, "save_strategy": "no"}
     config = trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **options)
     callback = gl.TransformersCallback(guard=True, taps="transformer.h.*")

@@ -154,7 +154,8 @@ class Watch:
         device = self._loop.device.type
         self._loop.autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         # Of several models, the one that runs first gets the batch. The others get what it made of it.
-        self._first_called = self._first_called or module
+        if self._first_called is None:
+            self._first_called = module
         if not self._names_batches and module is self._first_called:
             self._engine.begin_batch(_as_batch(args, kwargs))
 
