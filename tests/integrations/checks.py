@@ -1,9 +1,12 @@
 """The columns of the manual's table of what works where, for any of the loops."""
 
+import contextlib
 import functools
 import math
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 import gradlight as gl
 from gradlight.diagnosis import diagnose
@@ -28,9 +31,19 @@ def diagnosis(folder):
 def train_twice(loop, setup, folder, shard=None):
     """The weights after training with the monitor and the guard, which must be those without them."""
     options = {"taps": TAPS, "histogram_every_n_steps": 3, "signals": ["updates", "ranks", "underflow"], "guard": True}
-    plain, watched = (loop(Job(setup, folder, each, shard=shard))[0] for each in (None, options))
+    (plain, usual), (watched, calls) = (
+        _counted(loop, Job(setup, folder, each, shard=shard)) for each in (None, options)
+    )
     torch.testing.assert_close(plain, watched, rtol=0, atol=0)
+    assert calls == usual, "no tensor may be gathered or reduced for gradlight's sake"
     return watched
+
+
+def _counted(loop, job):
+    names = ("all_reduce", "all_gather_into_tensor", "all_gather_object", "reduce_scatter_tensor")
+    with contextlib.ExitStack() as stack:
+        spies = [stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name))) for name in names]
+        return loop(job)[0], [spy.call_count for spy in spies]
 
 
 def assert_as_the_oracle(loop, setup, folder, ranks, unwritten=()):
@@ -47,7 +60,7 @@ def train_past_a_bad_batch(loop, replicas, folder, shard=None):
     """The last replica gets one batch with a finite loss and a NaN gradient. The step must be as if it never was."""
 
     def spoil(batches):
-        if replicas == 1 or torch.distributed.get_rank() == replicas - 1:
+        if replicas == 1 or dist.get_rank() == replicas - 1:
             batches[BAD_BATCH][1][0, 0] = 0
         return batches
 
