@@ -105,7 +105,7 @@ def _hybrid(rank, folder):
     return before, run.incidents[0].path
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_hybrid_sharding_counts_each_piece_once_and_an_incident_has_the_whole_weights(tmp_path):
     before, path = on_ranks(4, _hybrid, tmp_path)[0]
     torch.testing.assert_close(unpack(Stored(path).weights()), before, rtol=0, atol=0)

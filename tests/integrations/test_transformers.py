@@ -29,6 +29,11 @@ def language_model():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, attention_dropout=0.1, **sizes))
 
 
+class RootOfZero(torch.nn.Module):
+    def forward(self, x):
+        return x + (x * 0).sqrt()
+
+
 def trainer_of(model, folder, *callbacks, **options):
     tokens = torch.randint(32, (20, 8), generator=torch.Generator().manual_seed(1))
     chosen = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 1e-3}
@@ -85,6 +90,15 @@ def test_a_stop_saves_the_last_good_weights_and_the_logged_call_replays(tmp_path
     call = caplog.text.partition("To find its origin: ")[2].splitlines()[0]
     origin = eval(call, {"gl": gl, "model": job.model, "trainer": trainer}).origin
     assert origin.batch == 1 and "SqrtBackward" in origin.op
+
+
+def test_a_language_models_step_replays_under_autocast_and_checkpointing(tmp_path):
+    model, callback = language_model(), gl.TransformersCallback(guard=True)
+    model.model.layers[1].mlp.act_fn = RootOfZero()
+    trainer = trainer_of(model, tmp_path, callback, max_steps=1, bf16=True, gradient_checkpointing=True)
+    trainer.train()
+    origin = gl.replay(callback.incidents[0].path, model, step=trainer.compute_loss).origin
+    assert origin.module == "model.layers.1.mlp.act_fn" and "SqrtBackward" in origin.op
 
 
 def test_weights_that_are_not_finite_get_no_checkpoint(tmp_path):
