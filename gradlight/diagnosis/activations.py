@@ -63,7 +63,7 @@ def input_scale(sampled: Sampled, checkups: Checkups) -> list[Finding]:
 
 def huge_from_the_start(checkups: Checkups) -> bool:
     first = checkups.known("layers", "size")[0]
-    return bool(checkups.look_fresh and checkups.steps[0] == 0 and np.nanmax(first, initial=0) > HUGE)
+    return bool(checkups.look_fresh and checkups.from_the_start and np.nanmax(first, initial=0) > HUGE)
 
 
 @_where_seen
@@ -134,7 +134,7 @@ def saturated(sampled: Sampled, checkups: Checkups) -> list[Finding]:
         shares[-1] > SATURATED["from the start"]
     )
     flags &= (
-        checkups.look_fresh and checkups.steps[0] == 0 and not median(checkups.series("against_guessing")[:3]) < 0.5
+        checkups.look_fresh and checkups.from_the_start and not median(checkups.series("against_guessing")[:3]) < 0.5
     )
     if not _has_learned(checkups) and len(checkups) >= 2 * LEAST_CHECKUPS:
         flags |= (shares[-LEAST_CHECKUPS:] > SATURATED["later"]).all(0) & (shares[0] < SATURATED["from the start"])

@@ -129,6 +129,7 @@ class Engine:
                 self._tell("on_exception", error)
             elif not failed and not self.loop.reports_batches and self.update and self.update.stepped:
                 self._tell("end_update", self.update)  # some optimizers have stepped, and the others will not
+                self.updates += 1
             self._tell("finish", failed)
 
     # Readings
@@ -159,6 +160,8 @@ class Engine:
         loop = self.loop
         if not self._hooked and not loop.reports_backward:
             self._hooks.enter_context(intercepted_backward(self._around_backward))
+        if not self._hooked and loop.layout.pieces:
+            self._hooks.enter_context(loop.layout.pieces.hooks())
         if not self._hooked:
             self._step_hooks = self._hooks.enter_context(
                 StepHooks(loop.scaler, self._enter_step, self._before_update, self._leave_step)
@@ -193,9 +196,10 @@ class Engine:
             self.in_backward = False
         # FSDP keeps a gradient to itself while it accumulates, so there no change need show.
         reached = [o for o, now in self._versions().items() if self.loop.layout.sharded or now != before.get(o)]
-        if not self._reads_gradients:
+        reads = self._reads_gradients and not self.loop.accumulating
+        if not reads:
             self._early.clear()
-        for optimizer in reached if self.loop.averages_in_backward and self._reads_gradients else ():
+        for optimizer in reached if self.loop.averages_in_backward and reads else ():
             step = self._steps.get(optimizer)
             if not (step and step.past_clipping) and (reading := self._read(optimizer)):
                 self._early[optimizer] = reading
@@ -232,6 +236,8 @@ class Engine:
         if self.loop.paused:
             return
         self.before_clipping(optimizer)  # if a scaler found an overflow, this is the first news of the step
+        if (pieces := self.loop.layout.pieces) and pieces.step_was_left_out:
+            self._steps[optimizer].reached_update = False
         self._close_step(optimizer)
         if not self.loop.reports_batches and self.update:
             self.end_batch(ends_update=len(self.update.stepped) == len(self.loop.optimizers))

@@ -1,6 +1,7 @@
 """What the monitor's and the guard's callbacks share: one engine for each fit, which the first of them drives."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,16 @@ from gradlight.engine.patching import wrapped_method
 from gradlight.integrations.lightning._compat import Callback, accumulating
 from gradlight.integrations.lightning.forks import Returning
 from gradlight.integrations.lightning.loop import LightningLoop
+from gradlight.integrations.sharding.zero import ZeroPieces
+
+log = logging.getLogger(__name__)
 
 
 class EngineCallback(Returning, Callback):
     _engine: Engine | None = None
     _client: Client | None = None
-    _drives = False
+    _logdir: str | None = None  # `gradlight run` sets it, to keep out of the script's own logs
+    _drives = _warned_of_fabric = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,7 +42,9 @@ class EngineCallback(Returning, Callback):
         self._close(failed=True)
         ours = [each for each in trainer.callbacks if isinstance(each, EngineCallback)]  # type: ignore[attr-defined]
         shared = ours[0]._engine if ours and ours[0] is not self else None
-        self._engine, self._drives = shared or Engine(LightningLoop(trainer, type(self).__name__)), shared is None
+        logdir = next((each._logdir for each in ours if each._logdir), None)
+        self._engine = shared or Engine(LightningLoop(trainer, type(self).__name__, logdir))
+        self._drives = shared is None
         self._return_results_from(trainer)
 
         def close_all(original: Callable[[BaseException], None], exception: BaseException) -> None:
@@ -65,13 +72,25 @@ class EngineCallback(Returning, Callback):
             engine.after_backward()
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Optimizer) -> None:
-        if engine := self._driven:
+        if (engine := self._driven) and not isinstance(engine.loop.layout.pieces, ZeroPieces):
             engine.before_clipping(optimizer)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if (engine := self._driven) and engine.update:
             automatic = engine.loop.reports_backward
             engine.end_batch(ends_update=not accumulating(trainer) if automatic else bool(engine.update.stepped))
+
+    def on_after_setup(self, **_: Any) -> None:
+        """Only Fabric calls this. It tells its callbacks too little to follow the gradients."""
+        if not self._warned_of_fabric:
+            self._warned_of_fabric = True
+            log.warning(
+                "gradlight: %s does nothing in Fabric(callbacks=...). Put the loop under `with gl.watch(model, "
+                "optimizer, logdir):`, with the model and the optimizer from fabric.setup. guard=True adds the guard.",
+                type(self).__name__,
+            )
+
+    on_after_optimizer_step = on_after_setup  # for a model from `fabric.setup_module`
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
