@@ -36,6 +36,7 @@ def _run(rank, code, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
@@ -67,6 +68,7 @@ def test_the_readmes_report_is_real_and_every_kind_of_finding_is_explained(tmp_p
     assert [kind for kind in KINDS if f"`{kind}`" not in (ROOT / "docs/findings.md").read_text()] == []
 
 
+@pytest.mark.exhaustive
 def test_the_cpp_example_compiles():
     compiler, (code,) = need(shutil.which("c++"), "a C++ compiler"), blocks(ROOT / "docs/functions.md", "cpp")
     includes = [f"-I{gl.include_dir()}", f"-isystem{Path(torch.__file__).parent}/include"]
@@ -75,6 +77,7 @@ def test_the_cpp_example_compiles():
     )
 
 
+@pytest.mark.slow
 def test_every_command_composes():
     text = "\n".join(code for page in PAGES for code in blocks(page, "sh"))
     commands = [shlex.split(line, comments=True) for line in re.findall(r"(?:train\.py|gradlight check)(.*)", text)]

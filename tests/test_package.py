@@ -139,6 +139,7 @@ def test_the_public_interface_is_as_promised():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.exhaustive
 def test_installed_outside_the_checkout_it_has_all_its_files_and_trains(tmp_path, source):
     copy, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

@@ -27,6 +27,7 @@ def in_python():
         yield "out: norm", pytest.approx(seen["out"].norm, rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_libtorch_program_sees_the_gradients_that_python_sees(tmp_path):
     need(COMPILER, "a C++ compiler")
     root = Path(torch.__file__).parent

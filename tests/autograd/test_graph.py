@@ -64,6 +64,7 @@ def test_checkpointed_forwards_are_not_rerun_and_their_parameters_are_reached(re
     assert gl.backward_graph(loss, model).unreached == [] and calls == [1]
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_nodes_deep_and_many_paths_wide():
     model = nn.Linear(1, 1)
     x = model(torch.ones(1))
@@ -79,6 +80,7 @@ def _exchange(rank):
     return [node.note for node in graph.nodes if node.cross_rank]
 
 
+@pytest.mark.slow
 def test_cross_rank_operations_are_marked():
     assert on_ranks(2, _exchange) == [[f"cross-rank: ring_shift with rank {peer}"] for peer in (1, 0)]
 

@@ -28,6 +28,7 @@ def gradient(function, scale=1.0, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(("rule", "expected"), STATELESS)
+@pytest.mark.slow
 def test_rules_in_every_mode(rule, expected):
     def loss(x):
         return gl.rewrite(x, rule).mul_(GRAD).sum()

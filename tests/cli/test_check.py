@@ -13,6 +13,7 @@ from tests.cli.program import TINY, forked
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_shipped_layouts_pass(ranks, overrides):
     status, output = forked("check", "trainer=ddp_sim", f"trainer.devices={ranks}", *TINY, *overrides, ranks=ranks)
     assert status == 0 and "blocks.1.mlp.0.weight" in output and float(output.split("error is ")[1][:7]) < 1e-12, output
@@ -34,6 +35,7 @@ def test_the_shipped_layouts_pass(ranks, overrides):
         ("shift", "the forward pass differs"),
     ],
 )
+@pytest.mark.slow
 def test_a_users_module_passes_or_has_its_fault_named(own, fault, cause):
     status, output = forked("check", *own, "trainer=ddp_sim", "trainer.devices=3", f"+model.fault={fault}", ranks=3)
     assert status == bool(cause) and (f"Likely cause: {cause}" if cause else "OK: 3 ranks") in output, output

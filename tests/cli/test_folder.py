@@ -56,6 +56,7 @@ def test_a_run_leaves_its_records_and_nothing_else(finished):
         ("taps=[nothing] +logger.tensorboard.sub_dir=a/b", "'nothing' matches nothing"),  # found in the first backward
     ],
 )
+@pytest.mark.slow
 def test_a_refused_or_failed_start_leaves_the_folder_as_it_was(run, finished, overrides, message):
     before = contents(run)
     assert message in train(run, *RUN, *overrides.format(finished=finished).split(), status=1)

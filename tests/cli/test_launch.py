@@ -20,6 +20,7 @@ ENDLESS = [TRAIN, *TINY, "trainer.max_steps=100000", "hydra.run.dir=run"]
 
 
 @pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGINT), (2, signal.SIGINT), (2, signal.SIGTERM)])
+@pytest.mark.exhaustive
 def test_a_signal_leaves_a_checkpoint_that_goes_on_exactly(tmp_path, ranks, number):
     with started(*ENDLESS, f"trainer.devices={ranks}", cwd=tmp_path) as process:
         wait_for_steps(tmp_path / "run", process, 3)
@@ -38,6 +39,7 @@ def test_a_signal_leaves_a_checkpoint_that_goes_on_exactly(tmp_path, ranks, numb
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
+@pytest.mark.exhaustive
 def test_when_one_process_is_killed_none_is_left_and_the_events_open(tmp_path, victim):
     with started(*ENDLESS, "trainer=ddp_sim", "experiment=ring", cwd=tmp_path) as process:
         wait_for_steps(tmp_path / "run", process, 3)
@@ -51,6 +53,7 @@ def test_when_one_process_is_killed_none_is_left_and_the_events_open(tmp_path, v
     assert len(gl.read(tmp_path / "run")["comm_bytes/0_to_1"][0]) >= 3
 
 
+@pytest.mark.exhaustive
 def test_when_one_rank_raises_its_trace_is_the_last_word(tmp_path, own):
     with started(TRAIN, *own, "trainer=ddp_sim", "+model.fault=raise", cwd=tmp_path) as process:
         assert process.wait(150) == 1 and not alive_in_group(process)
@@ -96,6 +99,7 @@ def test_a_job_that_submitit_requeues_saves_first_and_goes_on(tmp_path, tasks):
     assert gl.read(tmp_path / "sweep/0")["rank_norm/1"][0].tolist() == list(range(12))
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_gives_each_job_one_folder_and_its_own_number_of_ranks(tmp_path):
     with started(TRAIN, "-m", *TINY, "trainer.devices=2,1", "trainer.max_steps=2", cwd=tmp_path) as process:
         assert process.wait(200) == 0, process.output()
@@ -104,6 +108,7 @@ def test_a_sweep_gives_each_job_one_folder_and_its_own_number_of_ranks(tmp_path)
     assert [sum(tag.startswith("rank_norm") for tag in gl.read(sweep / job)) for job in "01"] == [2, 0]
 
 
+@pytest.mark.exhaustive
 def test_torchrun_with_two_nodes_has_one_folder(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     words = [TRAIN, *TINY, "trainer=ddp_sim", "trainer.devices=1", "trainer.num_nodes=2", "trainer.max_steps=2"]
@@ -117,6 +122,7 @@ def test_torchrun_with_two_nodes_has_one_folder(tmp_path):
     assert "rank_norm/1" in gl.read(folder) and (folder / "checkpoints/last.ckpt").exists()
 
 
+@pytest.mark.exhaustive
 def test_replay_starts_ranks_for_a_model_that_communicates(tmp_path):
     rule = "rules=[{at:blocks.0,rule:Scale,factor:1e300}]"
     train(tmp_path, "experiment=ring", rule, "trainer.max_steps=1", ranks=2)

@@ -19,6 +19,7 @@ def findings(folder):
     return json.loads(output)["findings"]
 
 
+@pytest.mark.slow
 def test_the_default_model_learns_and_the_run_ends_with_what_to_do_next(tmp_path):
     options = ["trainer.max_steps=100", "data.batch_size=8", "trainer.accelerator=cpu"]
     status, output = forked("train", f"paths.log_dir={tmp_path}", *options)
@@ -31,6 +32,7 @@ def test_the_default_model_learns_and_the_run_ends_with_what_to_do_next(tmp_path
     assert 240_000 < sum(p.numel() for p in model.parameters()) < 280_000
 
 
+@pytest.mark.slow
 def test_every_layout_gives_one_processs_curves(tmp_path):
     common = [
         "trainer.max_steps=4",
@@ -55,6 +57,7 @@ def test_every_layout_gives_one_processs_curves(tmp_path):
 @pytest.mark.parametrize(
     "overrides", [["experiment=qat", "trainer.accumulate_grad_batches=2"], ["+trainer.limit_train_batches=4"]]
 )
+@pytest.mark.slow
 def test_a_resumed_run_has_the_losses_of_an_unbroken_one(tmp_path, overrides):
     overrides = [*overrides, "trainer.val_check_interval=2"]
     train(tmp_path / "whole", *overrides, "trainer.max_steps=10")
@@ -71,6 +74,7 @@ def test_a_resumed_run_has_the_losses_of_an_unbroken_one(tmp_path, overrides):
     [([], 1), (["experiment=qat"], 1), (["experiment=ring"], 2), (["experiment=pipeline"], 2)],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_shipped_experiments_learn_with_no_incident_and_no_finding(tmp_path, overrides, ranks, seed):
     train(
         tmp_path,
@@ -89,6 +93,7 @@ def test_shipped_experiments_learn_with_no_incident_and_no_finding(tmp_path, ove
     )
 
 
+@pytest.mark.slow
 def test_the_incident_walk_through(tmp_path):
     output = train(tmp_path, "experiment=incident", "trainer.max_steps=27", "ranks.stages=2", ranks=4)
     (command,) = set(re.findall(r"gradlight (replay \S+)", output))
@@ -123,6 +128,7 @@ def test_the_incident_walk_through(tmp_path):
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
+@pytest.mark.slow
 def test_overrides(tmp_path, overrides, check):
     train(tmp_path, *overrides)
     assert check(tmp_path)
@@ -153,6 +159,7 @@ def test_overrides(tmp_path, overrides, check):
         ("rules=[{at:head,rule:Scale}]", "rules: .*factor"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_a_short_message_and_no_update(tmp_path, override, message):
     status, output = forked("train", f"hydra.run.dir={tmp_path}", *TINY, *override.split())
     assert status == 1 and re.search(message, output) and "Traceback" not in output and len(output.splitlines()) < 12, (
@@ -161,6 +168,7 @@ def test_bad_input_gets_a_short_message_and_no_update(tmp_path, override, messag
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_users_own_module_and_data(tmp_path, own):
     status, output = forked(
         "train", *own, f"hydra.run.dir={tmp_path}/run", "trainer=ddp_sim", "trainer.max_steps=12", ranks=2
@@ -168,6 +176,7 @@ def test_a_users_own_module_and_data(tmp_path, own):
     assert status == 0 and gl.read(tmp_path / "run")["grad_norm/head.weight"][0].tolist() == [0, 9], output
 
 
+@pytest.mark.slow
 def test_ranks_whose_configs_differ_are_all_refused(tmp_path):
     common = ["train", *TINY, "trainer=ddp_sim", f"hydra.run.dir={tmp_path}/{{rank}}"]
     status, output = forked(*common, "seed={rank}", ranks=2)
@@ -177,6 +186,7 @@ def test_ranks_whose_configs_differ_are_all_refused(tmp_path):
     assert status == 1 and "started 2 ranks, and the config asks for 1 x 4" in output
 
 
+@pytest.mark.slow
 def test_under_srun_a_requeued_job_goes_on_in_its_folder(tmp_path):
     job = {
         "SLURM_JOB_ID": "7",
@@ -197,6 +207,7 @@ def test_under_srun_a_requeued_job_goes_on_in_its_folder(tmp_path):
     assert gl.read(folder)["rank_norm/1"][0].tolist() == [0, 1, 2, 3] and "Going on from" in output
 
 
+@pytest.mark.exhaustive
 def test_fine_tuning_a_hugging_face_model_is_healthy(tmp_path):
     options = [
         f"model.name={pretrained('distilbert/distilgpt2')}",

@@ -211,6 +211,7 @@ def outcomes():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_misuse(outcomes, name):
     for rank, pattern in enumerate(CASES[name][1]):
         if pattern is None:
@@ -266,6 +267,7 @@ def _dead_peer(rank, phase):
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.slow
 def test_a_dead_peer_is_noticed_long_before_the_timeout(phase):
     message = on_ranks(3, _dead_peer, phase, dying=[1], deadline=50)[2]
     assert re.match(

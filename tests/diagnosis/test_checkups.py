@@ -147,6 +147,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("kind", "layer", "options"), FAULTS, ids=[f"{kind} at {layer}" for kind, layer, _ in FAULTS])
+@pytest.mark.slow
 def test_a_fault_gives_one_finding_that_is_logged_once(tmp_path, caplog, kind, layer, options):
     run, seen = train(tmp_path, **options())
     (finding,) = gl.findings(tmp_path)

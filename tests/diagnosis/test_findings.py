@@ -38,6 +38,7 @@ def findings(folder):
         ("always_clipped", "net.", [0, 29]),
     ],
 )
+@pytest.mark.slow
 def test_one_planted_fault_gives_one_finding_where_it_starts(tmp_path, kind, layer, steps):
     getattr(planted, kind)(tmp_path)
     (finding,) = findings(tmp_path)

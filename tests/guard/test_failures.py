@@ -117,6 +117,7 @@ def _every_failure(rank, loop, folder, thorough):
         pytest.param("lightning", True, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_on_one_rank_costs_one_warning(loop, thorough, tmp_path):
     ranks = on_ranks(2, _every_failure, loop, tmp_path, thorough, deadline=300)
     assert len({part for part, _, _ in ranks[0]}) > 15

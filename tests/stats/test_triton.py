@@ -20,6 +20,7 @@ def triton():
     return importlib.import_module("triton")
 
 
+@pytest.mark.slow
 def test_the_shared_kernel_tests_pass_in_tritons_interpreter(triton):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "--tb=short", Path(__file__).with_name("test_kernels.py")]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
@@ -30,6 +31,7 @@ def test_the_shared_kernel_tests_pass_in_tritons_interpreter(triton):
 @pytest.mark.parametrize(
     ("kind", "histogram"), [("float32", False), ("bfloat16", True), ("float16", False), ("float64", True)]
 )
+@pytest.mark.slow
 def test_it_compiles(triton, capability, kind, histogram):
     from triton.backends.compiler import GPUTarget
 

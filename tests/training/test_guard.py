@@ -54,6 +54,7 @@ def assert_skips(folder, fault="nan sample", rank=0, replicas=1, model=None, acc
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.slow
 def test_a_skipped_step_changes_nothing_but_the_schedule(tmp_path, fused, accumulate, precision):
     options = scaled() if precision == "16-mixed" else {"precision": precision}
     clip = None if fused else 1.0
@@ -81,6 +82,7 @@ def _on_ranks(rank, folder):
     return assert_skips(folder / "fsdp", "sqrt", rank, 2, Sharded("sqrt"), strategy=ModelParallelStrategy(2, 1))
 
 
+@pytest.mark.slow
 def test_all_ranks_skip_together(tmp_path):
     incident, _ = on_ranks(2, _on_ranks, tmp_path)
     assert gl.replay(incident.path, Faulty("sqrt")).origin.rank == 1

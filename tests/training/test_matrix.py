@@ -146,6 +146,7 @@ PLAIN = [setup for setup in ALONE if setup.none_at is None or setup.precision !=
 @pytest.mark.parametrize(
     ("setup", "loop"), [*(case(s, "lightning") for s in ALONE), *(case(s, "plain") for s in PLAIN)]
 )
+@pytest.mark.slow
 def test_one_process(setup, loop, tmp_path):
     assert_right(setup, tmp_path, [fit(setup, tmp_path, loop)])
 

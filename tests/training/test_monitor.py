@@ -270,6 +270,7 @@ def _count_collectives(rank, folder, layers, every, diagnose):
 
 
 @pytest.mark.parametrize("layers", [2, 30])
+@pytest.mark.slow
 def test_collectives_and_host_reads_a_step_are_fixed(tmp_path, layers):
     sampled, unsampled = [1, 1, 1, 2], [0, 0, 1, 1]  # the guard's are the all_gather and one read
     assert on_ranks(2, _count_collectives, tmp_path, layers, 2, False) == [[sampled, unsampled]] * 2
@@ -350,6 +351,7 @@ def test_bad_options_are_refused_at_once(options):
         gl.GradientMonitor(**options)
 
 
+@pytest.mark.slow
 def test_memory_is_flat(tmp_path):
     marks = {}
 

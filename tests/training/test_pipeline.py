@@ -95,6 +95,7 @@ def _life(rank, setup, folder, name, resume=None):
 
 
 @pytest.mark.filterwarnings("ignore:The dirpath has changed")
+@pytest.mark.slow
 def test_a_checkpoint_is_one_processs_and_resumes_on_any_grid(tmp_path):
     alone = _life(0, ALONE, tmp_path, "alone")
     results = on_ranks(4, _life, GRID, tmp_path, "grid")
@@ -151,6 +152,7 @@ def _odd(rank, stages, balance, epochs=1):
     return weights(model)
 
 
+@pytest.mark.slow
 def test_unusual_stages_and_a_modules_own_operations_span_its_replicas():
     whole = on_ranks(2, _odd, 1, None)[0]
     parts = on_ranks(6, _odd, 3, [1, 2, 1])
@@ -181,6 +183,7 @@ class Recorded(gl.GridStrategy):
 
 
 @pytest.mark.parametrize(("stages", "replicas"), [(2, 2), *((stages, 1) for stages in range(3, 9))])
+@pytest.mark.exhaustive
 def test_no_pipeline_can_deadlock_nccl(stages, replicas):
     logs = on_ranks(stages * replicas, _queued, stages)
     assert min(map(len, logs)) > 2 * sum(range(17)) and nccl_model.problem(logs, random_trials=1) is None

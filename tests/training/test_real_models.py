@@ -22,6 +22,7 @@ def build(make):
 
 
 @pytest.mark.parametrize("make", MODELS)
+@pytest.mark.exhaustive
 def test_the_numbers_are_right_the_weights_unchanged_and_nothing_is_found(tmp_path, make, caplog):
     plain, _ = build(make)
     trainer(None).fit(plain, ones(25))

@@ -14,6 +14,7 @@ def _clipped(rank, setup, folder):
     return [monitor.latest[name].norm for name in ("blocks.1", "blocks.0", "blocks.0.body.0.weight")]
 
 
+@pytest.mark.slow
 def test_neither_the_layout_nor_a_loss_scale_changes_what_clip_does(tmp_path):
     before, after, weight = plain = _clipped(0, Setup(), tmp_path)
     assert before > 10 * after and after == pytest.approx(1e-3 * 12**0.5, rel=0.3)  # a tap shows the gradient before

@@ -45,6 +45,7 @@ def _fit(rank, folder, replicas=1, shards=1):
 
 
 @pytest.mark.parametrize(("replicas", "shards"), [(3, 1), (1, 2), (2, 2)])
+@pytest.mark.slow
 def test_shards_are_merged_and_copies_counted_once(tmp_path, replicas, shards):
     counts = _fit(0, tmp_path / "one")
     assert on_ranks(replicas * shards, _fit, tmp_path / "many", replicas, shards) == [counts] * (replicas * shards)

@@ -31,6 +31,7 @@ def _noise_scale(rank, folder, accumulate, **options):
     return monitor.latest.scalars["overview/noise_scale"]
 
 
+@pytest.mark.slow
 def test_the_noise_scale_from_accumulated_batches_and_from_replicas(tmp_path):
     estimates = [_noise_scale(0, tmp_path, 6), *on_ranks(3, _noise_scale, tmp_path, 2)]
     assert estimates == pytest.approx([TRUE_SCALE] * 4, rel=0.08)
