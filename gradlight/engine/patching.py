@@ -26,7 +26,8 @@ def wrapped_method(target: object, name: str, wrapper: Callable[..., Any]) -> It
     """Calls of the method go to `wrapper(method, ...)`. Copies and pickles of the target get the plain method."""
     original, active = getattr(target, name), True
 
-    @functools.wraps(original)  # a scheduler and a scaler both inspect `step`, and expect a bound method
+    # A scheduler and a scaler both inspect `step`. They expect a bound method, whose function takes `self`.
+    @functools.wraps(getattr(original, "__func__", original))
     def method(self: object, *args: Any, **kwargs: Any) -> Any:
         if self is not target:
             return getattr(type(self), name)(self, *args, **kwargs)

@@ -74,6 +74,7 @@ def pixels(tab, colour):
 @pytest.mark.parametrize(
     "flags", [["--load_fast=auto"], ["--load_fast=false", "--reload_multifile=true"]], ids=["fast", "python"]
 )
+@pytest.mark.slow
 def test_from_an_empty_folder_to_a_planted_fault(browser, tmp_path, flags):
     with board(browser, tmp_path, *flags) as page:
         tab = page.frame_locator("iframe")

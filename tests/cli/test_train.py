@@ -32,7 +32,7 @@ def test_the_default_model_learns_and_the_run_ends_with_what_to_do_next(tmp_path
     assert 240_000 < sum(p.numel() for p in model.parameters()) < 280_000
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_layout_gives_one_processs_curves(tmp_path):
     common = [
         "trainer.max_steps=4",
@@ -93,7 +93,7 @@ def test_shipped_experiments_learn_with_no_incident_and_no_finding(tmp_path, ove
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_incident_walk_through(tmp_path):
     output = train(tmp_path, "experiment=incident", "trainer.max_steps=27", "ranks.stages=2", ranks=4)
     (command,) = set(re.findall(r"gradlight (replay \S+)", output))

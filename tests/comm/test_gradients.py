@@ -32,7 +32,7 @@ def test_random_programs_give_one_processs_gradients(size):
 
 
 @pytest.mark.parametrize("size", [3, 4])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_random_programs_cannot_deadlock_nccl(size):
     results, logs = zip(*on_ranks(size, _run_recorded, range(100, 140)), strict=True)
     programs.assert_match(range(100, 140), results)
@@ -52,7 +52,7 @@ def _run_static(rank, seeds):
     return results, log
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_static_scopes_repeat_random_programs_without_headers_and_cannot_deadlock_nccl():
     results, logs = zip(*on_ranks(4, _run_static, range(20)), strict=True)
     programs.assert_match(range(20), results)

@@ -1,6 +1,7 @@
 """`gl.watch` among the habits of plain loops. The matrix holds its numbers against the oracle."""
 
 import copy
+import inspect
 import math
 import subprocess
 import sys
@@ -260,6 +261,13 @@ def test_every_layout_gives_the_numbers_of_one_process_and_skips_on_all_ranks(tm
     stages = gl.read(tmp_path / "stages")
     for tag in ("overview/grad_norm", "overview/loss", "grad_norm/0.weight", "grad_std/2.bias"):
         assert stages[tag][1] == pytest.approx(one[tag][1][:3], rel=1e-5)
+
+
+def test_the_step_keeps_its_signature_which_a_scaler_reads(tmp_path):
+    optimizer = sgd(model := mlp())
+    before = inspect.signature(optimizer.step)
+    with gl.watch(model, optimizer, tmp_path / "outer"), gl.watch(model, optimizer, tmp_path / "inner"):
+        assert inspect.signature(optimizer.step) == before
 
 
 def test_rules_and_explicit_taps(tmp_path):

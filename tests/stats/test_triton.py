@@ -20,7 +20,7 @@ def triton():
     return importlib.import_module("triton")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_shared_kernel_tests_pass_in_tritons_interpreter(triton):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "--tb=short", Path(__file__).with_name("test_kernels.py")]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)

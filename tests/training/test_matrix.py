@@ -54,7 +54,6 @@ ALONE = [
 DDP = [
     *covering(**COMMON, bucket_view=[False, True], replicas=[2]),
     Setup(spare=True, replicas=2, accumulate=2, bucket_view=True),
-    Setup(compile="aot_eager", replicas=2),
 ]
 GRID = covering(
     **COMMON | {"checkpoint": [None, "plain"]},
@@ -67,6 +66,8 @@ GRID = covering(
 GROUPS = {
     "ddp": DDP,
     "plain ddp": DDP,
+    "compiled ddp": [Setup(compile="aot_eager", replicas=2)],
+    "plain compiled ddp": [Setup(compile="aot_eager", replicas=2)],
     "three replicas": [Setup(replicas=3, accumulate=2), Setup("16-mixed", "fused", replicas=3)],
     "grid": [*GRID, Setup(spare=True, replicas=2, stages=2, microbatches=3)],
     "stages": [
@@ -174,7 +175,15 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("group", "setup"), [(name, s) for name, setups in GROUPS.items() for s in setups], ids=str)
+@pytest.mark.parametrize(
+    ("group", "setup"),
+    [
+        pytest.param(name, s, marks=[pytest.mark.exhaustive] if s.compile else [])
+        for name, setups in GROUPS.items()
+        for s in setups
+    ],
+    ids=str,
+)
 def test_several_ranks(trained, group, setup):
     (folder, ranks), place = trained(group), GROUPS[group].index(setup)
     assert_right(setup, folder / str(place), [results[place] for results in ranks])

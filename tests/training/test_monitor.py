@@ -351,7 +351,7 @@ def test_bad_options_are_refused_at_once(options):
         gl.GradientMonitor(**options)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_memory_is_flat(tmp_path):
     marks = {}
 

@@ -51,6 +51,7 @@ def survived(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("fault", EXPECTED)
+@pytest.mark.slow
 def test_a_planted_fault_is_survived_and_named(survived, fault):
     layout, incidents = survived
     (incident,), (kind, phase, op, source) = incidents[fault], EXPECTED[fault]
@@ -68,6 +69,7 @@ def test_a_planted_fault_is_survived_and_named(survived, fault):
         assert "usual up to d." in str(report) and "norm at c." in str(report)
 
 
+@pytest.mark.slow
 def test_replay_repeats_every_stages_dropout(survived):
     from gradlight.guard.replay.trace import Trace
     from gradlight.guard.storage import Stored
