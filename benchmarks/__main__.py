@@ -3,7 +3,19 @@
 import subprocess
 import sys
 
-NAMES = ("kernels", "writing", "step", "send_recv", "pipeline", "scaling", "custom_op", "tab", "checkups", "zoo")
+NAMES = (
+    "kernels",
+    "writing",
+    "step",
+    "host",
+    "send_recv",
+    "pipeline",
+    "scaling",
+    "custom_op",
+    "tab",
+    "checkups",
+    "zoo",
+)
 
 chosen = sys.argv[1:] or NAMES
 if unknown := set(chosen) - set(NAMES):

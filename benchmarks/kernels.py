@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import gradlight as gl
-from benchmarks.timing import DEVICE, interleaved, offline_wandb, report
+from benchmarks.peers import offline_wandb
+from benchmarks.timing import DEVICE, interleaved, report
 
 BLOCK = [(768,), (768,), (768, 2304), (2304,), (768, 768), (768,), (768,), (768,)]
 BLOCK += [(768, 3072), (3072,), (3072, 768), (768,)]

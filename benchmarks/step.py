@@ -6,32 +6,16 @@ from pathlib import Path
 import hydra
 import lightning.pytorch as pl
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities import grad_norm
 
 import gradlight as gl
-from benchmarks.timing import DEVICE, interleaved, offline_wandb, peer, report
+from benchmarks.peers import GradNorm, Watch, offline_wandb, peer
+from benchmarks.timing import DEVICE, interleaved, report
 from benchmarks.turns import QUIET, take_turns
 from gradlight.cli.program import CONF
 from gradlight.recipes.data import TextData
 from gradlight.recipes.language_model import LanguageModel
 
 WARM = 10
-
-
-class GradNorm(pl.Callback):
-    def on_before_optimizer_step(self, trainer, module, optimizer):
-        module.log_dict(grad_norm(module, 2))
-
-
-class Watch(pl.Callback):
-    def __init__(self, run):
-        self.run = run
-
-    def on_train_start(self, trainer, module):
-        self.run.watch(module, log="gradients", log_freq=1)
-
-    def on_train_batch_end(self, *_):
-        self.run.log({})
 
 
 def compare(title, folder, variants, every, steps, block):

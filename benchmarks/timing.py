@@ -1,6 +1,5 @@
 """Variants take turns, and each is compared with the baseline of the same round, so that drift cancels."""
 
-import importlib
 import os
 import tempfile
 import time
@@ -41,20 +40,6 @@ def report(title, times):
         low, middle, high = np.percentile(np.array(seconds) / baseline, [25, 50, 75])
         rows.append([name, f"{np.median(seconds) * 1e3:.4g} ms", f"{middle:.3f} x", f"{low:.3f} to {high:.3f}"])
     print(f"\n{title}\n{table(['variant', 'median', 'ratio', 'spread'], rows)}", flush=True)
-
-
-def peer(name):
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        print(f"({name} is not installed, so it is left out; `make bench` installs it)")
-        return None
-
-
-def offline_wandb(folder):
-    os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", WANDB_ERROR_REPORTING="false", WANDB_CONSOLE="off")
-    wandb = peer("wandb")
-    return wandb and wandb.init(dir=folder)
 
 
 def _rank(rank, function, store, device):

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+import time
 import warnings
 
 import lightning.pytorch as pl
@@ -18,23 +19,24 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 class Turn(pl.Callback):
     """Times everything from one batch's start to the next. It must be the Trainer's first callback."""
 
-    def __init__(self):
+    def __init__(self, clock):
+        self._clock = clock
         self.mine, self.following, self.seconds, self._began = threading.Semaphore(0), None, [], None
 
     def step(self):
         if self._began is not None:
-            self.seconds.append(now() - self._began)
+            self.seconds.append(now(self._clock) - self._began)
         self.following.mine.release()
         self.mine.acquire()
-        self._began = now()
+        self._began = now(self._clock)
 
     def on_train_batch_start(self, *_):
         self.step()
 
 
-def take_turns(loops, skip, block):
+def take_turns(loops, skip, block, clock=time.perf_counter):
     """`loops` maps a name to a function of a Turn. Returns mean seconds a step, for each block of steps."""
-    turns = {name: Turn() for name in loops}
+    turns = {name: Turn(clock) for name in loops}
     for turn, following in itertools.pairwise([*turns.values(), next(iter(turns.values()))]):
         turn.following = following
 

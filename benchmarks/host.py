@@ -1,0 +1,103 @@
+"""The host time that watching adds to a step, which is what a GPU user pays.
+
+The model's tensors are so small that its step is all Python and dispatch, as a step is when a GPU does the arithmetic.
+"""
+
+import itertools
+import sys
+import tempfile
+import time
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+
+import gradlight as gl
+from benchmarks.peers import GradNorm, Watch, offline_wandb
+from benchmarks.timing import DEVICE, report
+from benchmarks.turns import QUIET, take_turns
+
+WARM, NEVER = 60, 10**6  # the early check-ups, which come close together, are over after the warm-up
+
+
+class Block(nn.Module):
+    """The twelve parameters of a transformer's block, with little to compute."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, x):
+        for norm, first, second in zip(self.norms, self.layers[::2], self.layers[1::2], strict=True):
+            x = x + second(first(norm(x)).relu())
+        return x
+
+
+class Model(pl.LightningModule):
+    def __init__(self, blocks, shape):
+        super().__init__()
+        self.blocks, self.shape = nn.Sequential(*blocks), shape
+
+    def training_step(self, batch):
+        x = torch.randn(self.shape, device=self.device)
+        return nn.functional.mse_loss(self.blocks(x), x.roll(1, -1))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 1e-4, fused=True)
+
+
+def tiny_parameters():
+    return Model((Block(8) for _ in range(24)), (4, 8))
+
+
+def stock_transformer():
+    return Model((nn.TransformerEncoderLayer(64, 4, 256, 0.0, batch_first=True) for _ in range(4)), (16, 64, 64))
+
+
+def monitor(every, histogram_every=0):
+    return gl.GradientMonitor(taps="blocks.*", every_n_steps=every, histogram_every_n_steps=histogram_every)
+
+
+def compare(title, folder, make_model, variants, steps):
+    def loop(name):
+        def fit(turn):
+            logger = TensorBoardLogger(folder, name)
+            options = {"max_steps": WARM + steps + 1, "log_every_n_steps": 1, "accelerator": DEVICE.type, **QUIET}
+            trainer = pl.Trainer(devices=1, callbacks=[turn, *variants[name]], logger=logger, **options)
+            trainer.fit(make_model(), itertools.repeat(0))
+
+        return fit
+
+    report(title, take_turns({name: loop(name) for name in variants}, WARM, block=10, clock=time.process_time))
+
+
+def main(folder, peers):
+    def with_peers(variants):
+        if peers:
+            variants["grad_norm + log_dict"] = [GradNorm()]
+        return variants
+
+    torch.set_num_threads(1)
+    variants = {
+        "no callback": [],
+        "not sampled": [monitor(NEVER)],
+        "sampled": [monitor(1)],
+        "with histograms": [monitor(1, 1)],
+        "the guard": [gl.GradientGuard()],
+    }
+    if run := peers and offline_wandb(folder):
+        variants["wandb.watch"] = [Watch(run)]
+    compare(
+        "CPU time of a step with 288 tiny parameters and 24 taps", folder, tiny_parameters, with_peers(variants), 200
+    )
+    if run:
+        run.finish()
+    variants = {"no callback": [], "sampled": [monitor(1)]}
+    compare("CPU time of a small stock transformer's step", folder, stock_transformer, with_peers(variants), 200)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch, peers="--no-peers" not in sys.argv)
