@@ -229,3 +229,28 @@ def eager_only(function: Function) -> Function:
 def run_while_tracing(function: Function) -> Function:
     """torch.compiler.assume_constant_result, keeping the function's type."""
     return cast(Function, torch.compiler.assume_constant_result(function))
+
+
+@run_while_tracing
+def traces_for_cuda_graphs() -> bool:
+    """While torch.compile traces: whether the result will be replayed as CUDA graphs, as with `reduce-overhead`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._inductor import config
+
+    backend: Any = InstructionTranslator.current_tx().output.compiler_fn
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(
+        backend, "_torchdynamo_orig_callable", None
+    ):
+        backend = inner
+    if (name := getattr(backend, "compiler_name", None)) == "inductor":
+        return bool(backend.config.get("triton.cudagraphs", config.triton.cudagraphs))
+    return name == "cudagraphs"
+
+
+def compiled_call(module: nn.Module) -> Any:
+    """What calling the module runs since `module.compile()`, or None."""
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    module._compiled_call_impl = call

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
+
+from gradlight.autograd._compat import compiled_call, set_compiled_call
 
 
 class _Inert:
@@ -41,3 +44,35 @@ class ModuleHook:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+class AroundCompiledCall:
+    """Calls `function(args, kwargs, output)` after each call of a module that was compiled in place.
+
+    The module's hooks are traced with it, and this stays outside the graph. It also has an ordinary hook, for when a
+    larger compiled region takes the module in.
+    """
+
+    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
+        self._module, self._call, self._function = module, compiled_call(module), function
+        self._hook: ModuleHook | None = ModuleHook(module, function)
+        set_compiled_call(module, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._hook is None:
+            return self._call(*args, **kwargs)
+        self._hook.remove()
+        try:
+            output = self._call(*args, **kwargs)
+        finally:
+            self._hook = ModuleHook(self._module, self._function)
+        replacement = self._function(args, kwargs, output)
+        return output if replacement is None else replacement
+
+    def remove(self) -> None:
+        """One that a later one has wrapped stays in place, doing nothing, until that one is removed."""
+        if self._hook:
+            self._hook.remove()
+        self._hook = None
+        while isinstance(outermost := compiled_call(self._module), AroundCompiledCall) and not outermost._hook:
+            set_compiled_call(self._module, outermost._call)

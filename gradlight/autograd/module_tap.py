@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gradlight.autograd._compat import inside_transform, version, view_base
-from gradlight.autograd.module_hook import ModuleHook
+from gradlight.autograd._compat import compiled_call, inside_transform, version, view_base
+from gradlight.autograd.compiled_tap import compiled_tap, tap_number
+from gradlight.autograd.listeners import Listener
+from gradlight.autograd.module_hook import AroundCompiledCall, ModuleHook
 from gradlight.autograd.pytree import map_tensors, tensors_in
-from gradlight.autograd.tap import CompiledTap, Listener
 
 
 class ModuleTap:
@@ -20,24 +21,26 @@ class ModuleTap:
         self._name, self._listener, self._run = name, listener, run
         self._leaves: dict[Tensor, RemovableHandle] = {}
         self._views: list[tuple[Tensor, int]] = []
-        self._forward_hook = ModuleHook(module, self._after_forward)
+        self._number = tap_number(name, explicit=False)
+        hook = AroundCompiledCall if compiled_call(module) else ModuleHook
+        self._forward_hook = hook(module, self._after_forward)
 
     def _after_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if torch.compiler.is_compiling():
             if not torch.is_grad_enabled():
                 return None
-            return map_tensors(lambda t: CompiledTap.apply(t, self._name, False) if t.requires_grad else t, output)
+            return map_tensors(lambda t: compiled_tap(t, self._number) if t.requires_grad else t, output)
         if self._listener.armed:
             self._run(self._report, (args, kwargs), output)
         return None
 
     def _report(self, inputs: Any, output: Any) -> None:
-        tensors = list(dict.fromkeys(tensors_in(output)))
+        tensors = [output] if isinstance(output, Tensor) else list(dict.fromkeys(tensors_in(output)))
         for tensor in tensors:
             self._listener.on_forward(self._name, False, tensor)
         if torch.is_grad_enabled():
-            hookable = (t for t in tensors if t.requires_grad and not inside_transform(t))
-            for target in dict.fromkeys(_target(tensor, inputs) for tensor in hookable):
+            targets = [_target(t, inputs) for t in tensors if t.requires_grad and not inside_transform(t)]
+            for target in dict.fromkeys(targets):
                 self._hook(target)
 
     def _hook(self, tensor: Tensor) -> None:
@@ -79,8 +82,8 @@ def _target(output: Tensor, inputs: Any) -> Tensor:
     """
     base = view_base(output)
     if (
-        output.is_nested
-        or base is None
+        base is None
+        or output.is_nested
         or base.grad_fn is None
         or (base.numel(), base.dtype) != (output.numel(), output.dtype)
     ):

@@ -30,7 +30,7 @@ class Seen(Mapping[str, Summary]):
     def _read(self) -> dict[str, Summary]:
         if self._unread:
             unread, self._unread = self._unread, Tally()
-            for name, new in unread.table().summaries().items():
+            for name, new in unread.table().summaries(histograms=True).items():
                 self._summaries[name] = self._summaries[name].merge(new) if name in self._summaries else new
         return self._summaries
 

@@ -1,32 +1,13 @@
 """Explicit taps: a point in the forward pass whose gradient is reported to whoever is listening."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradlight.autograd._compat import run_while_tracing
-
-
-class Listener(Protocol):
-    """`explicit` tells `gl.tap` from a tap on a module, as the two may have the same name."""
-
-    armed: bool
-
-    def on_forward(self, name: str, explicit: bool, output: Tensor | None) -> None:
-        """A tap ran in a forward pass. There is no output while torch.compile traces it."""
-
-    def on_gradient(self, name: str, explicit: bool, grad: Tensor) -> None:
-        """A gradient passed a tap."""
-
-
-# Shared by all threads, because CUDA runs backward, and so a checkpoint's second forward, on its own.
-listeners: list[Listener] = []
-
-
-def _report(grad: Tensor, name: str, explicit: bool) -> None:
-    for listener in tuple(listeners):
-        listener.on_gradient(name, explicit, grad)
+from gradlight.autograd.compiled_tap import compiled_tap, tap_number
+from gradlight.autograd.listeners import listeners, report
 
 
 class TapFunction(torch.autograd.Function):
@@ -44,37 +25,12 @@ class TapFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        _report(grad, ctx.label, True)
+        report(grad, ctx.label, True)
         return grad, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return tangent
-
-
-@torch.library.custom_op("gradlight::report", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _report_op(grad: Tensor, name: str, explicit: bool) -> Tensor:
-    """Python that a compiled backward calls. It returns 1 to multiply by, or the call would be dropped."""
-    _report(grad, name, explicit)
-    return grad.new_ones(())
-
-
-@_report_op.register_fake
-def _(grad: Tensor, name: str, explicit: bool) -> Tensor:
-    return grad.new_empty(())
-
-
-class CompiledTap(torch.autograd.Function):
-    """A tap that torch.compile can trace with no graph break."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, name: str, explicit: bool) -> Tensor:
-        ctx.label, ctx.explicit = name, explicit
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad * _report_op(grad.detach(), ctx.label, ctx.explicit), None, None
 
 
 @run_while_tracing
@@ -98,13 +54,12 @@ def tap(x: Tensor, name: str) -> Tensor:
     _check_name(name)
     if not isinstance(x, Tensor):
         raise TypeError(f"tap {name!r} takes a tensor, but got {type(x).__name__}.")
-    differentiable = x.requires_grad and torch.is_grad_enabled()
     if torch.compiler.is_compiling():
         _note_compiled(name)
-        return CompiledTap.apply(x, name, True) if differentiable else x.clone()
+        return compiled_tap(x, name)
     for listener in tuple(listeners):
         listener.on_forward(name, True, x)
-    return TapFunction.apply(x, name) if differentiable else x.clone()
+    return TapFunction.apply(x, name) if x.requires_grad and torch.is_grad_enabled() else x.clone()
 
 
 class Tap(nn.Module):
@@ -115,7 +70,18 @@ class Tap(nn.Module):
         _check_name(name)
         self.name = name
 
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        super().__setattr__(attribute, value)
+        if attribute == "name":
+            self._number = tap_number(value, explicit=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call,unused-ignore]
+        self._number = tap_number(self.name, explicit=True)  # another process has other numbers
+
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and isinstance(x, Tensor):
+            return compiled_tap(x, self._number)
         return tap(x, self.name)
 
     def extra_repr(self) -> str:

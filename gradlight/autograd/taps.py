@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradlight.autograd import tap
 from gradlight.autograd._compat import in_training_forward, inside_transform
+from gradlight.autograd.listeners import listeners
 from gradlight.autograd.module_tap import ModuleTap
 from gradlight.autograd.names import Pattern, known_names, select_modules
+from gradlight.autograd.tap import Tap
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _TRANSFORMED = "is withheld: it also ran inside torch.func (vmap, grad or jacrev
 
 
 class Taps:
-    """Reports each chosen tap's gradient, and optionally its output, while `armed`. Lasts until `close`.
+    """Reports each chosen tap's gradient while `armed`, and also its output if `wants_outputs`. Lasts until `close`.
 
     Args:
         chosen: `None` means every explicit tap and no module.
@@ -38,7 +39,7 @@ class Taps:
         on_output: Sink | None = None,
         run: Callable[..., Any] = lambda function, *arguments: function(*arguments),
     ) -> None:
-        self.armed = False
+        self.armed, self.wants_outputs = False, True
         self._model, self._chosen, self._exclude = model, chosen, exclude
         self._on_gradient, self._on_output, self._run = on_gradient, on_output, run
         self._explicit: dict[str, str | None] = {}  # each explicit tap seen, and the name it is reported under
@@ -51,17 +52,20 @@ class Taps:
             self._optional = set(select_modules(model, [p for p in chosen or () if p.optional]))
             excluded = {name for pattern in exclude for name in pattern.names(model)}
             modules = {n: m for n, m in select_modules(model, chosen or ()).items() if n not in excluded}
-        self._tap_modules = {module.name for module in modules.values() if isinstance(module, tap.Tap)}
+        self._tap_modules = {module.name for module in modules.values() if isinstance(module, Tap)}
         self._modules = {
             name: ModuleTap(name, module, self, lambda *call: self._run(*call))
             for name, module in modules.items()
-            if not isinstance(module, tap.Tap)
+            if not isinstance(module, Tap)
         }
-        tap.listeners.append(self)
+        for module in model.modules() if model is not None else ():
+            if isinstance(module, Tap):  # in compiled code, it would not be heard of before its first gradient
+                self._label(module.name, explicit=True)
+        listeners.append(self)
 
     def close(self) -> None:
         self.armed = False
-        tap.listeners.remove(self)
+        listeners.remove(self)
         for module_tap in self._modules.values():
             module_tap.remove()
         # A graph that is still alive holds the taps' hooks, and must not keep the whole run alive through them.
@@ -88,7 +92,7 @@ class Taps:
             return
         if inside_transform(output):
             self._incomplete[label] = _TRANSFORMED
-        elif self._on_output and output.is_floating_point():
+        elif self._on_output and self.wants_outputs and output.is_floating_point():
             self._run(self._on_output, label, output.detach())
 
     def on_gradient(self, name: str, explicit: bool, grad: Tensor) -> None:
