@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _DEFAULT_HISTOGRAM_RATIO = 10
 _CHECKUP_GROWTH = 1.4  # each early check-up comes this many times as far into the run as the one before
+_LEAST_CHECKUP_INTERVAL = 50  # once the early ones are over, as a check-up costs as much as a few steps
 LOSSES_BEFORE_A_CHECKUP = 16  # updates whose losses it averages, as one batch's is noisy
 
 
@@ -68,25 +69,29 @@ class Cadence:
 
 
 class CheckupSchedule:
-    """The first updates of a run and of each resume, then ever rarer ones, each one with histograms, and the last if
-    it is known."""
+    """The first updates of a run and of each resume, then ever rarer ones, then those with histograms, and the last if
+    it is known. Where histograms are frequent, only every so many of them come with a check-up."""
 
     def __init__(self, first_step: int, last_step: int | None, histogram_every: int) -> None:
+        self._every = histogram_every and histogram_every * math.ceil(_LEAST_CHECKUP_INTERVAL / histogram_every)
         self._histogram_every, self._early = histogram_every, [0]
-        while (step := max(math.ceil(self._early[-1] * _CHECKUP_GROWTH), 1)) < (histogram_every or 1 << 30):
+        while (step := max(math.ceil(self._early[-1] * _CHECKUP_GROWTH), 1)) < (self._every or 1 << 30):
             self._early.append(step)
         steps = {*self._early, *(first_step + step for step in self._early), last_step or 0}
         self._coming = deque(sorted(step for step in steps if step >= first_step))
+        self._done = first_step - 1
 
     def added_to(self, plan: Plan, step: int) -> Plan:
         wait = self._coming[0] - step if self._coming else math.inf
-        due = wait <= 0 or (plan.histograms and not plan.overdue)
-        if self._histogram_every:
-            wait = min(wait, -(step + 1) % self._histogram_every)
-        return plan._replace(checkup=due, near_checkup=wait < LOSSES_BEFORE_A_CHECKUP)
+        if self._every:
+            regular = ((self._done + 1) // self._every + 1) * self._every - 1 - step
+            # An update may span several steps, and then its histograms come before the very step that is due.
+            wait = 0 if plan.histograms and not plan.overdue and regular < self._histogram_every else min(wait, regular)
+        return plan._replace(checkup=wait <= 0, near_checkup=wait < LOSSES_BEFORE_A_CHECKUP)
 
     def done(self, step: int) -> bool:
         """Returns whether this step has a check-up in every run, wherever it is stopped and resumed."""
+        self._done = step
         while self._coming and self._coming[0] <= step:
             self._coming.popleft()
-        return step in self._early or (self._histogram_every > 0 and (step + 1) % self._histogram_every == 0)
+        return step in self._early or (self._every > 0 and (step + 1) % self._every == 0)
