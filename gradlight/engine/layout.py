@@ -63,7 +63,7 @@ class Layout:
             return [(owner, value) for owner, value in values if value.numel() and self.pieces.counts(owner)]
         first = self.first_copy
         if not self.sharded:
-            return [pair for pair in values if pair[0] not in self.borrowed] if first else []
+            return [pair for pair in values if not self.borrowed or pair[0] not in self.borrowed] if first else []
         parts = []
         for parameter, value in values:
             if _first_copy(value := reduced(value)) if is_distributed(value) else first:

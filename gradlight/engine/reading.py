@@ -1,6 +1,6 @@
 """Reading an optimizer's gradients in their true units, each value on one rank only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,25 +11,32 @@ from gradlight.engine.optimizers import parameters_of
 from gradlight.stats.tally import Tally
 
 
+def gradient_version(parameter: Tensor) -> tuple[int, int] | None:
+    """Changes when the gradient is added, removed, replaced, or changed in place other than through `.data`."""
+    return None if (grad := parameter.grad) is None else (id(grad), version(grad))
+
+
 def gradient_versions(optimizer: Optimizer) -> list[tuple[int, int] | None]:
-    """Changes when a gradient is added, removed, replaced, or changed in place other than through `.data`."""
-    return [None if (grad := p.grad) is None else (id(grad), version(grad)) for p in parameters_of(optimizer)]
+    return list(map(gradient_version, parameters_of(optimizer)))
 
 
 class Reading:
     """Summaries of the gradients that the optimizer's parameters hold now, multiplied by `unscale`."""
 
     def __init__(self, layout: Layout, optimizer: Optimizer, unscale: float | Tensor, histograms: bool) -> None:
-        self._optimizer, self._versions = optimizer, gradient_versions(optimizer)
-        parts = layout.own_parts(
-            (p, grad) for p in parameters_of(optimizer) if (grad := layout.gradient(p)) is not None
-        )
-        self._owners = [parameter for parameter, _ in parts]
+        held = parameters_of(optimizer)
+        self._optimizer, self._versions = optimizer, list(map(gradient_version, held))
+        parts = layout.own_parts([(p, grad) for p in held if (grad := layout.gradient(p)) is not None])
+        self.owners = [parameter for parameter, _ in parts]
         self._tally: Tally[int] = Tally()
-        self._tally.add(enumerate(grad for _, grad in parts), scale=unscale, histogram=histograms)
+        self._tally.add(enumerate([grad for _, grad in parts]), scale=unscale, histogram=histograms)
+
+    def named(self, names: Iterable[str]) -> Tally[str]:
+        """With one name for each of `owners`."""
+        return self._tally.renamed(names)
 
     def tally(self, label: Callable[[Tensor], str]) -> Tally[str]:
-        return self._tally.renamed(list(map(label, self._owners)).__getitem__)
+        return self.named(map(label, self.owners))
 
     @property
     def outdated(self) -> bool:

@@ -8,8 +8,8 @@ import json
 import re
 import struct
 import time
-from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -20,6 +20,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from gradlight.events import tags
 
 _SUMMARY_FIELD = b"\x2a"  # Event.summary: field 5, length-delimited
+_HISTOGRAM_FIELDS = (0x09, 0x11, 0x19, 0x21, 0x29)  # the keys of min, max, num, sum and sum_squares
+_DOUBLE_FIELD = np.dtype([("key", "u1"), ("value", "<f8")])
 _HEAD = re.compile(rb"(?=((?!\0{4}).{4}\0{4}.{4}))", re.DOTALL)  # a length from 1 to 2**32 - 1, and its checksum
 
 
@@ -67,13 +69,15 @@ def records(file: IO[bytes]) -> Iterator[tuple[bytes | None, int]]:
 
 def event(step: int = 0, summary: bytes = b"", **fields: Any) -> bytes:
     head: bytes = Event(wall_time=time.time(), step=step, **fields).SerializeToString()
-    if not summary:
-        return head
-    size, varint = len(summary), bytearray()
-    while size >= 0x80:
-        varint.append(size & 0x7F | 0x80)
-        size >>= 7
-    return b"".join([head, _SUMMARY_FIELD, varint, bytes([size]), summary])
+    return b"".join([head, _SUMMARY_FIELD, _varint(len(summary)), summary]) if summary else head
+
+
+def _varint(number: int) -> bytes:
+    data = bytearray()
+    while number >= 0x80:
+        data.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*data, number])
 
 
 def split_event(data: bytes) -> tuple[int, memoryview] | None:
@@ -143,18 +147,42 @@ def exact_scalars(names: tuple[str, ...], values: NDArray[np.float64]) -> bytes:
     return scalars(names).encode(clamped) + note(tags.WIDE, {"values": {names[at]: values[at] for at in wide}})
 
 
-def histogram(tag: str, edges: NDArray[np.float64], counts: NDArray[np.int64]) -> bytes:
-    middles = (edges[:-1] + edges[1:]) / 2
-    fields = {
-        "min": edges[0],
-        "max": edges[-1],
-        "num": counts.sum(),
-        "sum": counts @ middles,
-        "sum_squares": counts @ middles**2,
-        "bucket_limit": edges[1:].tolist(),
-        "bucket": counts.tolist(),
-    }
-    return _value(tag, histo=fields)
+class Buckets(NamedTuple):
+    """The buckets of several histograms, laid end to end. `sizes` says how many each has, which is at least one."""
+
+    sizes: NDArray[np.int64]
+    left: NDArray[np.float64]
+    right: NDArray[np.float64]
+    counts: NDArray[np.float64]
+
+
+def histograms(names: Sequence[str], buckets: Buckets) -> bytes:
+    """Many histograms at once. Building a protobuf message for each would take twenty times as long."""
+    sizes, left, right, counts = buckets
+    ends, middles = np.cumsum(sizes), (left + right) / 2
+    moments = [np.add.reduceat(counts * middles**power, ends - sizes) for power in range(3)]
+    fields = np.empty((len(sizes), len(_HISTOGRAM_FIELDS)), _DOUBLE_FIELD)
+    fields["key"], fields["value"] = _HISTOGRAM_FIELDS, np.column_stack([left[ends - sizes], right[ends - 1], *moments])
+    limits, heights = (values.astype("<f8").tobytes() for values in (right, counts))
+    parts, start = list[bytes](), 0
+    for tag, numbers, end in zip(
+        names, fields.view(f"V{fields[0].nbytes}").ravel().tolist(), (8 * ends).tolist(), strict=True
+    ):
+        name = tag.encode(errors="backslashreplace")
+        to_tag, to_numbers, to_limits, to_heights = _histogram_keys(len(name), end - start)
+        parts += to_tag, name, to_numbers, numbers, to_limits, limits[start:end], to_heights, heights[start:end]
+        start = end
+    return b"".join(parts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _histogram_keys(name_bytes: int, bucket_bytes: int) -> tuple[bytes, bytes, bytes, bytes]:
+    """The field keys and lengths that stand before a histogram's tag, its five numbers, its limits and its counts."""
+    to_limits, to_heights = (key + _varint(bucket_bytes) for key in (b"\x32", b"\x3a"))  # HistogramProto's 6 and 7
+    size = len(_HISTOGRAM_FIELDS) * _DOUBLE_FIELD.itemsize + 2 * (len(to_limits) + bucket_bytes)
+    to_tag, to_numbers = b"\x0a" + _varint(name_bytes), b"\x2a" + _varint(size)  # Summary.Value's fields 1 and 5
+    to_value = b"\x0a" + _varint(len(to_tag) + name_bytes + len(to_numbers) + size)  # Summary's field 1
+    return to_value + to_tag, to_numbers, to_limits, to_heights
 
 
 def text(tag: str, content: str | bytes, plugin: str, plugin_content: bytes = b"") -> bytes:

@@ -36,7 +36,7 @@ class StepCollector:
         self._signals: Sequence[Signal] = ()
         self._listeners: dict[str, list[Any]] = {}  # for each method, the signals that override it
         self._tap_scale: float | Tensor | None = None
-        self._read: dict[Tensor, Optimizer] = {}
+        self._read: dict[Optimizer, list[Tensor]] = {}  # the parameters that each one was the first to step
         self._first_steps: dict[Optimizer, OptimizerStep] = {}
         self._shown: dict[str, Tensor] = {}  # the parameters of the step in progress, as signals see them
         self._hooks, self._hooked = contextlib.ExitStack(), set[int]()
@@ -45,7 +45,8 @@ class StepCollector:
 
     def begin_update(self, plan: Plan, signals: Sequence[Signal]) -> None:
         """A collector serves a second update if that one's forward pass came before the first was known to be over."""
-        self.plan, self._signals, self._listeners = plan, signals, {}
+        self.plan, self._listeners = plan, {}
+        self._signals = [signal for signal in signals if not isinstance(signal, BuiltInSignal) or signal.applies]
         for signal in self._overriding("hooks"):
             if id(signal) not in self._hooked:
                 self._hooked.add(id(signal))
@@ -75,6 +76,10 @@ class StepCollector:
     def end_batch(self) -> None:
         self._forward.stop()
 
+    @property
+    def wants_outputs(self) -> bool:
+        return bool(self._overriding("on_forward"))
+
     def on_output(self, name: str, output: Tensor) -> None:
         for signal in self._overriding("on_forward"):
             self._call(signal, signal.on_forward, self._step_in_a_pass(signal), name, output)
@@ -82,7 +87,7 @@ class StepCollector:
     def on_gradient(self, name: str, grad: Tensor) -> None:
         if self._tap_scale is None:
             self._tap_scale = unscale(self._loop.scaler) / self._loop.layout.replicas
-        grad = local(reduced(grad))
+        grad = grad if type(grad) is Tensor else local(reduced(grad))
         tally = self._context.pending.like_a_tap("tap")
         tally.add([(name, grad)], scale=self._tap_scale, histogram=self.plan.histograms)
         self._tell("on_scaled_gradient", name, grad)
@@ -110,8 +115,8 @@ class StepCollector:
         if self._first_steps.setdefault(optimizer, step) is not step:
             return
         context.sample.extend(pending)
-        parameters = [p for p in parameters_of(optimizer) if p not in self._read]
-        self._read |= dict.fromkeys(parameters, optimizer)
+        earlier = self._read_by_others(optimizer)
+        parameters = self._read[optimizer] = [p for p in parameters_of(optimizer) if id(p) not in earlier]
         if step.unclipped:
             context.sample.tallies["grad"].extend(self._labelled(step.unclipped, optimizer))
             if len(self._loop.optimizers) > 1:
@@ -128,7 +133,7 @@ class StepCollector:
             self._engine.safety.call(CLIPPED_NORM, self._read_clipped, step, step.unclipped)
         if self._overriding("before_update") or self._overriding("after_update"):
             borrowed = self._loop.layout.borrowed
-            own = (p for p, o in self._read.items() if o is step.optimizer and p.grad is not None and p not in borrowed)
+            own = (p for p in self._read[step.optimizer] if p.grad is not None and p not in borrowed)
             self._shown = self._context.labels.by_name(own)
         self._around_update("before_update", step)
 
@@ -145,17 +150,25 @@ class StepCollector:
         self._tell("end_update")
         context = self._context
         borrowed = self._loop.layout.borrowed
-        own = [p for p in self._read if p not in borrowed and (p.requires_grad or p.grad is not None)]
+        own = [p for read in self._read.values() for p in read if p.requires_grad or p.grad is not None]
+        own = [p for p in own if p not in borrowed] if borrowed else own
         params = context.sample.names["params"] = context.labels.shown(own)
         context.sample.names["rows"] = context.labels.shown([*own, *context.strays]) if context.strays else params
         context.sample.names["groups"] = context.labels.groups
         sample, context.sample, self._read, self._first_steps = context.sample, Sample(), {}, {}
         return sample
 
+    def _read_by_others(self, optimizer: Optimizer) -> set[int]:
+        return {id(p) for other, read in self._read.items() if other is not optimizer for p in read}
+
     def _labelled(self, reading: Reading, optimizer: Optimizer) -> Tally[str]:
-        labels = self._context.labels
-        tally = reading.tally(lambda p: labels[p] if self._read.get(p) is optimizer else _COUNTED_ALREADY)
-        return tally.without(_COUNTED_ALREADY)
+        labels = self._context.labels.of(reading.owners)
+        if not (earlier := self._read_by_others(optimizer)):
+            return reading.named(labels)
+        pairs = zip(reading.owners, labels, strict=True)
+        return reading.named(_COUNTED_ALREADY if id(p) in earlier else label for p, label in pairs).without(
+            _COUNTED_ALREADY
+        )
 
     def _note_rate(self, optimizer: Optimizer) -> None:
         if (rate := optimizer.param_groups[0].get("lr")) is not None:
@@ -164,8 +177,9 @@ class StepCollector:
 
     def _read_clipped(self, step: OptimizerStep, unclipped: Reading) -> None:
         sample = self._context.sample
-        sample.numbers["steps_clipped"] += self._loop.clips or unclipped.outdated
-        if used := self._engine.used_gradients(step):
+        used = self._engine.used_gradients(step)
+        sample.numbers["steps_clipped"] += self._loop.clips or (used is not unclipped and unclipped.outdated)
+        if used:
             sample.tallies["clipped"].extend(self._labelled(used, step.optimizer))
 
     # Calling the signals

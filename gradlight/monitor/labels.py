@@ -19,6 +19,7 @@ class Labels:
         self._model, self._params, self._exclude, self._blocks = model, params, exclude, blocks
         self._labels: dict[Tensor, str] = {}
         self._names: dict[Tensor, str] = {}
+        self._last: tuple[list[int], list[str]]
         self._refresh()
 
     def _refresh(self) -> None:
@@ -34,18 +35,26 @@ class Labels:
             outer = (".".join(parts[:depth]) for depth in range(1, len(parts)))
             label = next((block for block in outer if block in blocks), name)
             self._labels[parameter] = label if parameter in shown else HIDDEN
+        self._order = [label for label in dict.fromkeys(self._labels.values()) if label != HIDDEN]
+        self._last = [], []
 
     def __getitem__(self, parameter: Tensor) -> str:
         if parameter not in self._labels:  # added since fit began, or not the module's at all
             self._refresh()
         return self._labels.setdefault(parameter, HIDDEN)
 
+    def of(self, parameters: Sequence[Tensor]) -> list[str]:
+        """Each one's label. Step after step asks for the same parameters, so the last answer is kept."""
+        if (asked := list(map(id, parameters))) != self._last[0]:
+            self._last = asked, [self[parameter] for parameter in parameters]
+        return self._last[1]
+
     def by_name(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
         """Those of these parameters that are shown, under their own names, in the model's order."""
         wanted = {parameter for parameter in parameters if self[parameter] != HIDDEN}
         return {name: parameter for parameter, name in self._names.items() if parameter in wanted}
 
-    def shown(self, parameters: Iterable[Tensor]) -> list[str]:
+    def shown(self, parameters: Sequence[Tensor]) -> list[str]:
         """The labels of these parameters in the model's order."""
-        wanted = {self[parameter] for parameter in parameters} - {HIDDEN}
-        return [label for label in dict.fromkeys(self._labels.values()) if label in wanted]
+        wanted = set(self.of(parameters))
+        return [label for label in self._order if label in wanted]

@@ -1,5 +1,6 @@
 """The monitor's life during one run: the engine's client that samples updates and publishes them."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -62,7 +63,7 @@ class Monitor(Client):
         self._signals = SignalSet(self._context, options)
         self._losses = RecentLosses(self._engine)
         self._maker = RecordMaker(self._engine, self._signals, options)
-        sinks = self._on_gradient, self._on_output, lambda *call: safely(TAPS, *call)
+        sinks = self._on_gradient, self._on_output, functools.partial(safely, TAPS)
         self._taps = safely(TAPS, Taps, self._model, options.taps, options.exclude, *sinks)
 
     def log(self, step: int, values: Mapping[str, float | Tensor]) -> None:
@@ -185,6 +186,7 @@ class Monitor(Client):
     def _arm_taps(self, armed: bool) -> None:
         if self._taps:
             self._taps.armed = armed
+            self._taps.wants_outputs = self._collector is not None and self._collector.wants_outputs
 
     def _stop_collecting(self) -> None:
         collector, self._collector, self.reads_gradients, self.histograms = self._collector, None, False, False

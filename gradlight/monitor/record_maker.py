@@ -21,7 +21,7 @@ from gradlight.monitor.sample import PUBLIC, HostSample
 from gradlight.monitor.signal import Signal
 from gradlight.monitor.signal_set import SignalSet
 from gradlight.monitor.signals.base import BuiltInSignal, norms, part_name
-from gradlight.monitor.step_record import StepRecord, as_event
+from gradlight.monitor.step_record import StepRecord, encoded_histograms, encoded_scalars
 from gradlight.stats.columns import COUNT
 from gradlight.stats.summary import Table
 
@@ -61,11 +61,14 @@ class RecordMaker:
         self._write_manifest(step, whole, ranks, {family: list(dict.fromkeys(own)) for family, own in names.items()})
         record = None
         if plan.sampled:
-            families = {"grad": _with_strays(whole), "tap": whole.table("tap")} | families
+            families = {
+                "grad": _with_strays(whole).only(whole.names.get("rows", ())),
+                "tap": whole.table("tap"),
+            } | families
             if not plan.histograms:
                 families = {family: Table(table.keys, table.rows) for family, table in families.items()}
             record = StepRecord(step, families, self._overview(whole) | chosen)
-            self._engine.events.write(as_event(record))
+            self._write_record(record)
             self._note_silent_taps(whole)
         if plan.checkup:
             self._engine.safety.call(CHECKUPS, self._write_checkup, step, progress, unasked, whole, ranks)
@@ -88,6 +91,11 @@ class RecordMaker:
             if isinstance(signal, BuiltInSignal):
                 scalars |= self._engine.safety.call(part_name(signal), signal.scalars, whole) or {}
         return scalars
+
+    def _write_record(self, record: StepRecord) -> None:
+        self._engine.events.write(encoding.event(record.step, encoded_scalars(record)))
+        for histograms in encoded_histograms(record):
+            self._engine.events.write(encoding.event(record.step, histograms), evidence=False)
 
     def _write_checkup(
         self, step: int, progress: Progress, scalars: dict[str, float], whole: HostSample, ranks: list[HostSample]
@@ -133,6 +141,8 @@ class RecordMaker:
             return False
         if whole.numbers.get("steps_clipped") or before.keys != after.keys:
             return True
+        if np.array_equal(before.rows, after.rows):
+            return False
         return not np.allclose(list(norms(before).values()), list(norms(after).values()), 1e-5, 0, equal_nan=True)
 
     def _write_manifest(
@@ -141,7 +151,7 @@ class RecordMaker:
         """The manifest holds what the numbers do not: the model's order, its stages, and what had no gradient."""
         manifest = {kind: whole.names.get(kind, []) for kind in ("params", "taps", "groups")}
         manifest["params"] = whole.names.get("rows") or manifest["params"]
-        grads = Table.merged([whole.table("grad"), whole.table("stray")])
+        grads = _with_strays(whole)
         known = {"measured": grads.keys, **manifest, **{PUBLIC + family: names for family, names in families.items()}}
         if self._described and all(self._described[kind].issuperset(names) for kind, names in known.items()):
             return
@@ -187,6 +197,5 @@ class RecordMaker:
 
 def _with_strays(whole: HostSample) -> Table[str]:
     """The parameters' rows, with those that get gradients and are in no optimizer."""
-    if "stray" not in whole.tables:
-        return whole.shown("grad")
-    return Table.merged([whole.table("grad"), whole.table("stray")]).only(whole.names["rows"])
+    grads = whole.table("grad")
+    return Table.merged([grads, whole.tables["stray"]]) if "stray" in whole.tables else grads

@@ -4,13 +4,11 @@ import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gradlight.events import encoding, tags
-from gradlight.stats.columns import ABS_MAX, ABS_MEAN, BINS_PER_OCTAVE, COUNT, MEAN, NONFINITE, STD, ZEROS
-from gradlight.stats.summary import Floats, Histogram, Summary, Table
-
-VALUE_BUCKETS = 40
+from gradlight.monitor import histograms
+from gradlight.stats.columns import ABS_MAX, ABS_MEAN, COUNT, MEAN, NONFINITE, STD, ZEROS
+from gradlight.stats.summary import Floats, Summary, Table
 
 
 class StepRecord(Mapping[str, Summary]):
@@ -26,11 +24,11 @@ class StepRecord(Mapping[str, Summary]):
 
     @property
     def params(self) -> dict[str, Summary]:
-        return self._tables["grad"].summaries()
+        return self._tables["grad"].summaries(histograms=True)
 
     @property
     def taps(self) -> dict[str, Summary]:
-        return self._tables["tap"].summaries()
+        return self._tables["tap"].summaries(histograms=True)
 
     @property
     def scalars(self) -> dict[str, float]:
@@ -68,17 +66,13 @@ class StepRecord(Mapping[str, Summary]):
         return names + tuple(others), np.concatenate([*values, list(others.values())])
 
 
-def as_event(record: StepRecord) -> bytes:
-    names, values = record._columns()
-    parts = [encoding.exact_scalars(names, values)]
+def encoded_scalars(record: StepRecord) -> bytes:
+    return encoding.exact_scalars(*record._columns())
+
+
+def encoded_histograms(record: StepRecord) -> Iterator[bytes]:
     for family, table in record._tables.items():
-        for name, summary in table.summaries().items() if table.bins else ():
-            if summary.histogram is None or summary.count == summary.nonfinite:
-                continue
-            parts.append(encoding.histogram(f"{family}_hist/{name}", *_by_value(summary, summary.histogram)))
-            if summary.histogram.counts.any():
-                parts.append(encoding.histogram(f"{family}_log2/{name}", *_by_octave(summary.histogram)))
-    return encoding.event(record.step, b"".join(parts))
+        yield from histograms.encoded(family, table)
 
 
 @functools.lru_cache(maxsize=16)
@@ -92,30 +86,3 @@ def _statistics(table: Table[str]) -> Floats:
     described = np.column_stack([table.norms, rows[:, [MEAN, STD, ABS_MEAN, ABS_MAX]]])
     described[(rows[:, NONFINITE] > 0) & (rows[:, NONFINITE] == rows[:, COUNT])] = np.nan  # unknown, not zero
     return np.column_stack([described, rows[:, ZEROS] / np.maximum(rows[:, COUNT], 1), rows[:, NONFINITE]])
-
-
-def _by_value(summary: Summary, histogram: Histogram) -> tuple[Floats, NDArray[np.int64]]:
-    """Equal buckets over the values' range, which is how TensorBoard draws them."""
-    counts, edges = histogram
-    used = np.flatnonzero(counts)
-    if not len(used):
-        return np.zeros(2), np.array([summary.zeros])
-    span = slice(used[0], used[-1] + 2)
-    edges, below = edges[span].copy(), np.append(0, np.cumsum(counts))[span]
-    if edges[0] < -summary.abs_max < edges[1]:
-        edges[0] = -summary.abs_max
-    if edges[-2] < summary.abs_max < edges[-1]:
-        edges[-1] = summary.abs_max
-    low, high = (min(edges[0], 0), max(edges[-1], 0)) if summary.zeros else (edges[0], edges[-1])
-    buckets = np.linspace(low, high, VALUE_BUCKETS + 1)
-    shares = np.diff(np.interp(buckets, edges, below).round()).astype(np.int64)
-    shares[np.clip(np.searchsorted(buckets, 0, "right") - 1, 0, VALUE_BUCKETS - 1)] += summary.zeros
-    return buckets, shares
-
-
-def _by_octave(histogram: Histogram) -> tuple[Floats, NDArray[np.int64]]:
-    """Exact counts of log2 of the magnitude, one bucket an octave."""
-    half = len(histogram.counts) // 2
-    octaves = (histogram.counts[half:] + histogram.counts[:half][::-1]).reshape(-1, BINS_PER_OCTAVE).sum(1)
-    first, last = np.flatnonzero(octaves)[[0, -1]]
-    return np.arange(first, last + 2) - 127.0, octaves[first : last + 1]

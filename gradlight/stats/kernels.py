@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradlight.stats import portable
 from gradlight.stats.columns import Partial
-from gradlight.stats.summary import Table
+from gradlight.stats.summary import Floats, merge_rows
 
 log = logging.getLogger(__name__)
 
@@ -50,18 +50,17 @@ def triton_if_sound(device: torch.device, dtype: torch.dtype) -> Kernel:
     awkward[:3] = awkward.new_tensor([math.nan, -math.inf, 0.0])
     tensors = [values.to(dtype) for values in (awkward, ramp[:777].cos() + 1000, ramp[:0], ramp[:1])]
 
-    def tried(kernel: Kernel, histogram: bool) -> Table[int]:
+    def tried(kernel: Kernel, histogram: bool) -> tuple[Floats, list[list[int]] | None]:
         rows, owners, bins = kernel(tensors, 0.25, histogram)
-        counts = {} if bins is None else dict(enumerate(bins.cpu().numpy()))
-        return Table.merged([Table(owners.tolist(), rows.cpu().numpy(), counts)]).only([0, 1, 3])
+        merged = merge_rows(rows.cpu().numpy(), owners, len(tensors))
+        return merged, None if bins is None else bins.tolist()
 
     try:
         from gradlight.stats import cuda
 
         for histogram in (False, True):
-            ours, truth = tried(cuda.run, histogram), tried(portable.run, histogram)
-            same_bins = all(np.array_equal(ours.bins[key], counts) for key, counts in truth.bins.items())
-            if not (same_bins and np.allclose(ours.rows, truth.rows, rtol=1e-6, atol=1e-9)):
+            (rows, bins), (true_rows, true_bins) = tried(cuda.run, histogram), tried(portable.run, histogram)
+            if bins != true_bins or not np.allclose(rows, true_rows, rtol=1e-6, atol=1e-9):
                 raise ArithmeticError("it disagrees with the portable kernel")
     except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
         _refused.add(device)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlight.stats.columns import ABS_MAX, ABS_MEAN, COLUMNS, COUNT, EDGES, MEAN, NONFINITE, STD, ZEROS, ascending
+from gradlight.stats.bins import Bins, Ints
+from gradlight.stats.columns import ABS_MAX, ABS_MEAN, BINS, COLUMNS, COUNT, EDGES, MEAN, NONFINITE, STD, ZEROS
 
 Key = TypeVar("Key", bound=Hashable)
 Floats = NDArray[np.float64]
@@ -49,7 +50,7 @@ class Summary:
         histogram = None
         if self.histogram and other.histogram:
             histogram = Histogram(self.histogram.counts + other.histogram.counts, EDGES)
-        return _summary(_merge_rows(rows, np.zeros(2, np.int64), 1)[0], histogram)
+        return _summary(merge_rows(rows, np.zeros(2, np.int64), 1)[0].tolist(), histogram)
 
     def __str__(self) -> str:
         return (
@@ -58,13 +59,15 @@ class Summary:
         )
 
 
-def _summary(row: Floats, histogram: Histogram | None) -> Summary:
-    count, nonfinite, zeros, mean, std, abs_mean, abs_max = row.tolist()
+def _summary(row: list[float], histogram: Histogram | None) -> Summary:
+    count, nonfinite, zeros, mean, std, abs_mean, abs_max = row
     return Summary(int(count), int(nonfinite), int(zeros), mean, std, abs_mean, abs_max, histogram)
 
 
-def _merge_rows(rows: Floats, groups: NDArray[np.int64], size: int) -> Floats:
+def merge_rows(rows: Floats, groups: Ints, size: int) -> Floats:
     """Merges the rows of each group, in units of the group's largest value so that squares stay in range."""
+    if len(groups) == size and np.bincount(groups).max(initial=1) == 1:  # each group has one row
+        return rows[np.argsort(groups)]
 
     def total(values: Floats) -> Floats:
         return np.bincount(groups, values, size).astype(np.float64, copy=False)
@@ -90,31 +93,46 @@ class Table(Generic[Key]):
 
     keys: list[Key] = field(default_factory=list)
     rows: Floats = field(default_factory=lambda: np.zeros((0, COLUMNS)))
-    bins: dict[Key, NDArray[np.int64]] = field(default_factory=dict)
+    bins: Bins | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled monitor holds its last tables. In version 1 they had a kernel's counts for each key."""
+        vars(self).update(state)
+        if isinstance(old := state["bins"], dict):
+            counts = [old.get(key, np.zeros(BINS, np.int64)) for key in self.keys]
+            self.bins = Bins.of_kernel(np.array(counts)) if old else None
+
+    @staticmethod
+    def numbered(keys: Sequence[Key]) -> tuple[list[Key], Ints]:
+        """The distinct keys in the order they first appear, and the place among them of each one given."""
+        distinct = list(dict.fromkeys(keys))
+        if len(distinct) == len(keys):
+            return distinct, np.arange(len(keys))
+        places = {key: place for place, key in enumerate(distinct)}
+        return distinct, np.array([places[key] for key in keys])
 
     @staticmethod
     def merged(tables: Iterable["Table[Key]"]) -> "Table[Key]":
         """One row for each key, in the order the keys first appear."""
-        places: dict[Key, int] = {}
-        groups: list[int] = []
-        rows = [np.zeros((0, COLUMNS))]
-        bins: dict[Key, NDArray[np.int64]] = {}
-        for table in tables:
-            groups += [places.setdefault(key, len(places)) for key in table.keys]
-            rows.append(table.rows)
-            for key, counts in table.bins.items():
-                bins[key] = bins[key] + counts if key in bins else counts
-        stacked = np.concatenate(rows)
-        if len(places) < len(groups):
-            stacked = _merge_rows(stacked, np.array(groups, np.int64), len(places))
-        return Table(list(places), stacked, bins)
+        parts = [Table[Key](), *tables]
+        keys, groups = Table.numbered([key for part in parts for key in part.keys])
+        targets = np.split(groups, np.cumsum([len(part.keys) for part in parts[:-1]], dtype=np.int64))
+        bins = [(part.bins, own) for part, own in zip(parts, targets, strict=True) if part.bins is not None]
+        rows = merge_rows(np.concatenate([part.rows for part in parts]), groups, len(keys))
+        return Table(keys, rows, Bins.merged(bins) if bins else None)
 
     def take(self, places: Sequence[int]) -> "Table[Key]":
-        keys = [self.keys[place] for place in places]
-        return Table(keys, self.rows[list(places)], {key: self.bins[key] for key in keys if key in self.bins})
+        taken = Table([self.keys[place] for place in places], self.rows[list(places)])
+        if self.bins is not None:
+            targets = np.full(len(self.keys), -1)
+            targets[list(places)] = np.arange(len(places))
+            taken.bins = Bins.merged([(self.bins, targets)])
+        return taken
 
     def only(self, keys: Iterable[Key]) -> "Table[Key]":
         """The rows of those of `keys` that are here, in that order."""
+        if (keys := list(keys)) == self.keys:
+            return self
         places = {key: place for place, key in enumerate(self.keys)}
         return self.take([places[key] for key in keys if key in places])
 
@@ -129,6 +147,12 @@ class Table(Generic[Key]):
         """The norm over all rows, or NaN if any element is not finite."""
         return math.nan if self.rows[:, NONFINITE].any() else math.hypot(*self.norms.tolist())
 
-    def summaries(self) -> dict[Key, Summary]:
-        histograms = {key: Histogram(ascending(counts), EDGES) for key, counts in self.bins.items()}
-        return {key: _summary(row, histograms.get(key)) for key, row in zip(self.keys, self.rows, strict=True)}
+    def summaries(self, histograms: bool = False) -> dict[Key, Summary]:
+        """With `histograms`, each row that was counted into bins gets its own, at 16 kB a row."""
+        rows = self.rows.tolist()
+        found: list[Histogram | None] = [None] * len(rows)
+        if histograms and self.bins is not None:
+            for at, (row, counts) in enumerate(zip(rows, self.bins.dense(len(rows)), strict=True)):
+                if counts.any() or row[ZEROS] + row[NONFINITE] == row[COUNT]:
+                    found[at] = Histogram(counts, EDGES)
+        return dict(zip(self.keys, map(_summary, rows, found), strict=True))

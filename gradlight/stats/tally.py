@@ -1,102 +1,101 @@
 """Collects summaries on the tensors' devices, and brings them to the host together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from gradlight.stats import portable
-from gradlight.stats.columns import COLUMNS, COUNT, ZEROS, Partial
-from gradlight.stats.kernels import fast_kernel
-from gradlight.stats.summary import Key, Summary, Table
+from gradlight.stats.bins import Bins, Ints
+from gradlight.stats.columns import COLUMNS
+from gradlight.stats.launch import Launch, is_plain, launches
+from gradlight.stats.summary import Key, Summary, Table, merge_rows
 from gradlight.stats.transfer import HostCopy
 
 Name = TypeVar("Name", bound=Hashable)
+
+# Launching a kernel takes longer than copying a small tensor. So one that is added alone, as a tap's gradient is, is
+# copied and waits for others to share a launch with.
+LARGEST_WAITING, MOST_WAITING = 1 << 15, 64
 
 
 class Tally(Generic[Key]):
     """Tensors added under one key are summarized as if laid end to end. Adding never waits for a device."""
 
     def __init__(self) -> None:
-        self._keys: list[Key] = []
-        self._partials: list[tuple[list[Key], Partial]] = []
-        self._implicit_zeros: list[tuple[Key, int]] = []
+        self._keys: list[Key] = []  # one for each tensor
+        self._launches: list[tuple[Ints, Launch]] = []  # each with the places of its tensors among the keys
+        self._waiting: list[tuple[int, Tensor, tuple[float | Tensor, bool]]] = []
         self._dropped: set[Key] = set()
 
     def __bool__(self) -> bool:
         return bool(self._keys)
 
-    @torch.no_grad()
     def add(self, items: Iterable[tuple[Key, Tensor]], *, scale: float | Tensor = 1.0, histogram: bool = False) -> None:
-        """Reads the tensors now, as if multiplied by `scale`, which is positive."""
-        groups: dict[tuple[torch.device, torch.dtype, bool], tuple[list[Key], list[Tensor]]]
-        groups = defaultdict(lambda: ([], []))
-        for key, tensor in items:
-            if tensor.is_nested:
-                tensor = tensor.contiguous().values()
-            elif tensor.layout is not torch.strided:
-                size, tensor = _stored_values(tensor)
-                self._implicit_zeros.append((key, (size - tensor.numel()) * (1 + tensor.is_complex())))
-            if tensor.is_complex():
-                tensor = torch.view_as_real(tensor.resolve_conj())
-            plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_neg()
-            keys, tensors = groups[tensor.device, tensor.dtype, plain]
-            keys.append(key)
-            tensors.append(tensor)
-            self._keys.append(key)
-        for (device, dtype, plain), (keys, tensors) in groups.items():
-            kernel = fast_kernel(device, dtype) if plain else portable.run
-            factor = scale.to(device) if isinstance(scale, Tensor) else scale
-            self._partials.append((keys, kernel(tensors, factor, histogram)))
+        """Takes the tensors' values as they are now, multiplied by `scale`, which is positive."""
+        if not (listed := list(items)):
+            return
+        (keys, tensors), first = zip(*listed, strict=True), len(self._keys)
+        if len(tensors) == 1 and is_plain(only := tensors[0]) and only.numel() <= LARGEST_WAITING:
+            self._waiting.append((first, (only.detach() if only.requires_grad else only).clone(), (scale, histogram)))
+        else:
+            self._launch(np.arange(first, first + len(keys)), tensors, scale, histogram)
+        self._keys += keys
+        self._launch_waiting(least=MOST_WAITING)
+
+    def _launch(self, places: Ints, tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> None:
+        self._launches += [(places[chosen], launch) for chosen, launch in launches(tensors, scale, histogram)]
+
+    def _launch_waiting(self, least: int = 1) -> None:
+        if len(self._waiting) < least:
+            return
+        groups = defaultdict[tuple[float | Tensor, bool], dict[int, Tensor]](dict)
+        for place, tensor, options in self._waiting:
+            groups[options][place] = tensor
+        self._waiting = []
+        for options, group in groups.items():
+            self._launch(np.array(list(group)), list(group.values()), *options)
 
     def extend(self, other: "Tally[Key]") -> None:
+        first = len(self._keys)
         self._keys += other._keys
-        self._partials += other._partials
-        self._implicit_zeros += other._implicit_zeros
+        self._launches += [(first + places, launch) for places, launch in other._launches]
+        self._waiting += [(first + place, tensor, options) for place, tensor, options in other._waiting]
         self._dropped |= other._dropped
+        self._launch_waiting(least=MOST_WAITING)
 
     def without(self, key: Key) -> "Tally[Key]":
         """Leaves this key's row out of the table."""
-        if key in self._keys:
-            self._dropped.add(key)
+        self._dropped.add(key)
         return self
 
-    def renamed(self, name: Callable[[Key], Name]) -> "Tally[Name]":
-        """The same summaries under other keys, which may coincide."""
+    def renamed(self, names: Iterable[Name]) -> "Tally[Name]":
+        """The same summaries under other keys: one for each tensor, in the order they were added."""
+        self._launch_waiting()
         other: Tally[Name] = Tally()
-        other._keys = list(map(name, self._keys))
-        other._partials = [(list(map(name, keys)), partial) for keys, partial in self._partials]
-        other._implicit_zeros = [(name(key), size) for key, size in self._implicit_zeros]
+        other._keys, other._launches = list(names), list(self._launches)
         return other
 
     def tensors(self) -> list[Tensor]:
         """What must reach the host before `table` can be called."""
-        return [t for _, partial in self._partials for t in (partial.rows, partial.bins) if t is not None]
+        self._launch_waiting()
+        return [tensor for _, launch in self._launches for tensor in launch.tensors()]
 
     def table(self, copy: HostCopy | None = None) -> Table[Key]:
         """One row for each key. Waits for the device; `copy` is a transfer of `tensors()` begun earlier."""
         copy = copy or HostCopy(self.tensors())
-        tables = []
-        for keys, (rows, owners, bins) in self._partials:
-            tables.append(Table([keys[owner] for owner in owners.tolist()], copy[rows].astype(np.float64)))
-            if bins is not None:
-                tables += [Table(bins={key: counts}) for key, counts in zip(keys, copy[bins], strict=True)]
-        order = list(dict.fromkeys(self._keys))
-        if order != [key for table in tables for key in table.keys]:
-            tables.insert(0, Table(order, np.zeros((len(order), COLUMNS))))
-        for key, size in self._implicit_zeros:
-            tables.append(Table([key], np.zeros((1, COLUMNS))))
-            tables[-1].rows[0, [COUNT, ZEROS]] = size
-        merged = Table.merged(tables)
-        return merged.only(key for key in order if key not in self._dropped) if self._dropped else merged
-
-
-def _stored_values(sparse: Tensor) -> tuple[int, Tensor]:
-    """A sparse tensor's size, and its values with repeated indices summed. The original stays as it is."""
-    return sparse.numel(), (sparse.coalesce() if sparse.is_sparse else sparse).values()
+        keys, row_of = Table.numbered(self._keys)
+        rows, owners, bins = [np.zeros((0, COLUMNS))], [row_of[:0]], []
+        for places, launch in self._launches:
+            own_rows, own_owners, own_bins = launch.on_host(copy)
+            rows.append(own_rows)
+            owners.append(row_of[places[own_owners]])
+            if own_bins is not None:
+                bins.append((own_bins, row_of[places]))
+        merged = merge_rows(np.concatenate(rows), np.concatenate(owners), len(keys))
+        table = Table(keys, merged, Bins.merged(bins) if bins else None)
+        return table.only(key for key in keys if key not in self._dropped) if self._dropped else table
 
 
 def summarize(tensors: Tensor | Iterable[Tensor], histogram: bool = False) -> list[Summary]:
@@ -116,4 +115,4 @@ def summarize(tensors: Tensor | Iterable[Tensor], histogram: bool = False) -> li
             )
     tally: Tally[int] = Tally()
     tally.add(enumerate(listed), histogram=histogram)
-    return list(tally.table().summaries().values())
+    return list(tally.table().summaries(histograms=True).values())

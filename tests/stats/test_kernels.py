@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import gradlight as gl
-from gradlight.stats import cpu, kernels, memory, portable, tally
+from gradlight.stats import cpu, kernels, launch, memory, portable, tally
 from tests.reference import assert_summarizes, values_of
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -30,7 +30,7 @@ elif torch.cuda.is_available():
 @pytest.fixture(params=KERNELS)
 def device(request, monkeypatch):
     device, kernel = KERNELS[request.param]
-    monkeypatch.setattr(tally, "fast_kernel", lambda *_: kernel)
+    monkeypatch.setattr(launch, "fast_kernel", lambda *_: kernel)
     return device
 
 
@@ -91,7 +91,7 @@ def test_histogram_counts_the_scaled_values(device, dtype, scale):
     x[:4] = torch.tensor([0.0, -0.0, math.nan, -math.inf])
     collected = tally.Tally()
     collected.add([("x", x[:2500]), ("x", x[2500:])], scale=scale, histogram=True)
-    summary = collected.table().summaries()["x"]
+    summary = collected.table().summaries(histograms=True)["x"]
     values = (values_of(x) * float(scale)).astype(np.float32)
     values = values[np.isfinite(values) & (values != 0)]
     counts, edges = summary.histogram

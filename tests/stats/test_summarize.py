@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import gradlight as gl
 from gradlight.stats import cpu, kernels, portable
+from gradlight.stats.tally import Tally
 from gradlight.stats.transfer import HostCopy
 from tests.ranks import on_ranks
 from tests.reference import assert_summarizes
@@ -102,3 +103,29 @@ def test_bad_input_is_named():
         gl.summarize([torch.ones(1), None])
     with pytest.raises(ValueError, match="item 0: a meta"):
         gl.summarize([torch.ones(1, device="meta")])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scale", [1.0, 2.0**-16, torch.tensor(1 / 3, dtype=torch.float64)])
+def test_small_tensors_get_the_bins_that_a_kernel_gives(dtype, scale):
+    values = torch.randn(4000, dtype=torch.float64) * torch.logspace(-300, 300, 4000, dtype=torch.float64) ** 0.2
+    values[:4] = torch.tensor([torch.nan, torch.inf, 0.0, -0.0])
+    values, tally = values.to(dtype), Tally()
+    tally.add([("whole", values), *(("pieces", piece) for piece in values.split(500))], scale=scale, histogram=True)
+    whole, pieces = tally.table().summaries(histograms=True).values()
+    assert whole.histogram.counts.sum() > 300 and np.array_equal(whole.histogram.counts, pieces.histogram.counts)
+
+
+def test_the_histograms_of_small_tensors_take_no_more_room_than_the_tensors():
+    tally = Tally()
+    tally.add(enumerate(torch.randn(1000, 16)), histogram=True)
+    assert sum(tensor.nbytes for tensor in tally.tensors()) < 3 * 1000 * 16 * 4
+
+
+def test_small_tensors_share_launches_and_are_read_as_they_were_when_added():
+    tally, value = Tally(), torch.zeros(3)
+    for count in range(200):
+        tally.add([(count, value)], scale=1.0 + count % 2)
+        value += 1
+    assert len(tally.tensors()) <= 8
+    assert [each.mean for each in tally.table().summaries().values()] == [n * (1 + n % 2) for n in range(200)]

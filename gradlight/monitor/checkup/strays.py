@@ -1,21 +1,18 @@
 """Where the model and its optimizers disagree on what is trained."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlight.autograd._compat import version
 from gradlight.engine.optimizers import parameters_of
+from gradlight.engine.reading import gradient_version
 from gradlight.engine.units import unscale
 from gradlight.monitor.sample import HostSample
 from gradlight.monitor.signals.base import BuiltInSignal, Context, trainable
 
 MOST_ELEMENTS = 1 << 26  # of stray gradients that are copied in a sampled update
-
-
-def _mark(parameter: Tensor) -> tuple[int, int] | None:
-    return None if parameter.grad is None else (id(parameter.grad), version(parameter.grad))
 
 
 class Strays(BuiltInSignal):
@@ -28,17 +25,21 @@ class Strays(BuiltInSignal):
         self._before: dict[Tensor, tuple[int, int] | None] = {}
 
     def begin_update(self) -> None:
-        self._before = {p: _mark(p) for p in self._unheld()}
+        self._before = {p: gradient_version(p) for p in self._unheld(self.loop.model.parameters())}
 
-    def _unheld(self) -> list[Tensor]:
-        held = {parameter for optimizer in self.loop.optimizers for parameter in parameters_of(optimizer)}
-        return [parameter for parameter in trainable(self.loop.model.parameters()) if parameter not in held]
+    def _unheld(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        held = {id(parameter) for optimizer in self.loop.optimizers for parameter in parameters_of(optimizer)}
+        return trainable(parameter for parameter in parameters if id(parameter) not in held)
 
     def on_step(self, optimizer: Optimizer) -> None:
-        sample, own = self.context.sample, set(self.loop.model.parameters())
-        self.context.strays = [p for p in self._unheld() if _mark(p) not in (None, self._before.get(p))]
+        sample, own = self.context.sample, {id(p): p for p in self.loop.model.parameters()}
+        self.context.strays = [
+            p for p in self._unheld(own.values()) if gradient_version(p) not in (None, self._before.get(p))
+        ]
         sample.names["strays"] += map(self.context.engine.name_of, self.context.strays)
-        orphans = (p for p in trainable(parameters_of(optimizer)) if p not in own and p.grad is None and not p.is_meta)
+        orphans = trainable(
+            p for p in parameters_of(optimizer) if id(p) not in own and p.grad is None and not p.is_meta
+        )
         if self.layout.first_copy:
             sample.details["orphans"] |= {f"{self.layout.stage} {id(p)}": list(p.shape) for p in orphans}
 

@@ -55,6 +55,11 @@ class BuiltInSignal(Signal):
         self.context, self.loop, self.layout = context, context.engine.loop, context.engine.loop.layout
         self._withheld = False
 
+    @property
+    def applies(self) -> bool:
+        """If not, it hears of no moment in this update."""
+        return True
+
     def hooks(self) -> Hooks:
         """Those that it needs during a sampled update. They must do their work through `safely`."""
         yield from ()
@@ -110,7 +115,7 @@ def part_name(signal: Signal) -> str:
 
 
 def trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [p for p in parameters if not is_lazy(p) and p.requires_grad]
+    return [p for p in parameters if p.requires_grad and not is_lazy(p)]
 
 
 def norms(table: Table[str]) -> dict[str, float]:

@@ -1,11 +1,12 @@
 """`tap_underflow_frac/TAP`: the share of a tap's elements that float16 can hold only as subnormals."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradlight.monitor.sample import HostSample
 from gradlight.monitor.signals.base import BuiltInSignal
-from gradlight.stats.columns import EDGES, ascending
+from gradlight.stats.columns import COUNT, EDGES
 
 _SMALLEST_NORMAL = torch.finfo(torch.float16).tiny
 _SUBNORMAL = (EDGES[:-1] >= -_SMALLEST_NORMAL) & (EDGES[1:] <= _SMALLEST_NORMAL)
@@ -16,13 +17,17 @@ class Underflow(BuiltInSignal):
 
     name = "underflow"
 
+    @property
+    def applies(self) -> bool:
+        return self.loop.precision.startswith("16")
+
     def on_scaled_gradient(self, name: str, grad: Tensor) -> None:
-        if self.loop.precision.startswith("16"):
-            self.context.pending.like_a_tap("underflow").add([(name, grad)], histogram=True)
+        self.context.pending.like_a_tap("underflow").add([(name, grad)], histogram=True)
 
     def scalars(self, whole: HostSample) -> dict[str, float]:
         table = whole.table("underflow")
-        return {
-            f"tap_underflow_frac/{name}": ascending(table.bins[name])[_SUBNORMAL].sum() / max(summary.count, 1)
-            for name, summary in table.summaries().items()
-        }
+        if table.bins is None:
+            return {}
+        rows, places, counts = table.bins
+        shares = np.bincount(rows, counts * _SUBNORMAL[places], len(table.keys)) / np.maximum(table.rows[:, COUNT], 1)
+        return {f"tap_underflow_frac/{name}": share for name, share in zip(table.keys, shares.tolist(), strict=True)}

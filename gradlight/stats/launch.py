@@ -1,0 +1,102 @@
+"""From tensors of any kind to as few kernel launches as possible, and from their results to the host's arrays."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradlight.stats import portable
+from gradlight.stats.bins import Bins, Ints
+from gradlight.stats.columns import BINS, COLUMNS, COUNT, ZEROS, Partial
+from gradlight.stats.kernels import fast_kernel
+from gradlight.stats.summary import Floats
+from gradlight.stats.transfer import HostCopy
+
+# A tensor this small takes less room than a kernel's counters for it. So its values travel to the host in their place.
+SMALL = BINS // 2
+
+_kind = operator.attrgetter("device", "dtype", "__class__", "layout", "is_nested")
+
+
+class _SmallValues(NamedTuple):
+    values: Tensor  # the tensors laid end to end
+    sizes: Ints
+    scale: Tensor
+
+
+class Launch(NamedTuple):
+    """What one kernel launch has left on the device."""
+
+    partial: Partial
+    small: _SmallValues | None = None
+    zeros: int = 0  # that a sparse tensor does not store
+
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (*self.partial, *(self.small or ())) if isinstance(each, Tensor)]
+
+    def on_host(self, copy: HostCopy) -> tuple[Floats, Ints, Bins | None]:
+        """The rows, the tensor that each belongs to, and the tensors' histograms."""
+        rows, owners, counts = self.partial
+        own_rows, bins = copy[rows], None if counts is None else Bins.of_kernel(copy[counts])
+        if self.small:
+            bins = Bins.of_values(copy[self.small.values], self.small.sizes, copy[self.small.scale].item())
+        if self.zeros:
+            own_rows, owners = np.vstack([own_rows, np.zeros(COLUMNS)]), np.append(owners, 0)
+            own_rows[-1, [COUNT, ZEROS]] = self.zeros
+        return own_rows, owners, bins
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values as real numbers, for a fast kernel to read."""
+    dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    return dense and not tensor.is_complex() and not tensor.is_neg()
+
+
+@torch.no_grad()
+def launches(tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> list[tuple[list[int], Launch]]:
+    """Each launch comes with the places of the tensors that it read."""
+    kinds = [map(_kind, tensors), map(Tensor.is_neg, tensors)]
+    if histogram:
+        kinds.append(tensor.numel() <= SMALL for tensor in tensors)
+    groups = defaultdict(list)
+    for place, kind in enumerate(zip(*kinds, strict=True)):
+        groups[kind].append(place)
+    made = []
+    for places in groups.values():
+        group = [tensors[place] for place in places]
+        if group[0].layout is torch.strided and not group[0].is_nested:
+            made.append((places, _launch(group, scale, histogram)))
+        else:
+            made += [([place], _launch_on_stored_values(tensors[place], scale, histogram)) for place in places]
+    return made
+
+
+def _launch(tensors: list[Tensor], scale: float | Tensor, histogram: bool) -> Launch:
+    """The tensors are dense, and all of one kind."""
+    if tensors[0].is_complex():
+        tensors = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
+    first = tensors[0]
+    kernel = fast_kernel(first.device, first.dtype) if is_plain(first) else portable.run
+    factor = scale.to(first.device) if isinstance(scale, Tensor) else scale
+    if not (histogram and is_plain(first) and first.numel() <= SMALL):
+        return Launch(kernel(tensors, factor, histogram))
+    values = torch.cat([tensor.flatten() for tensor in tensors])
+    small = _SmallValues(
+        values if values.dtype is torch.float64 else values.float(),
+        np.array([tensor.numel() for tensor in tensors]),
+        factor if isinstance(factor, Tensor) else torch.tensor(factor, dtype=torch.float64, device="cpu"),
+    )
+    return Launch(kernel(tensors, factor, False), small)
+
+
+def _launch_on_stored_values(tensor: Tensor, scale: float | Tensor, histogram: bool) -> Launch:
+    """For a nested or a sparse tensor. Repeated indices are summed first, and the original stays as it is."""
+    if tensor.is_nested:
+        return _launch([tensor.contiguous().values()], scale, histogram)
+    values = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    zeros = (tensor.numel() - values.numel()) * (2 if tensor.is_complex() else 1)
+    return _launch([values], scale, histogram)._replace(zeros=zeros)
