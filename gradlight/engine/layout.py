@@ -63,12 +63,21 @@ class Layout:
             return [(owner, value) for owner, value in values if value.numel() and self.pieces.counts(owner)]
         first = self.first_copy
         if not self.sharded:
-            return [pair for pair in values if not self.borrowed or pair[0] not in self.borrowed] if first else []
+            return [pair for pair in values if pair[0] not in self.borrowed] if first else []
         parts = []
         for parameter, value in values:
             if _first_copy(value := reduced(value)) if is_distributed(value) else first:
                 parts.append((parameter, local(value)))
         return parts
+
+    def own_gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """`own_parts` of these parameters' gradients, as a list of the parameters and a list of the parts."""
+        if self.sharded or self.pieces or self.borrowed or not self.first_copy:
+            parts = self.own_parts((p, grad) for p in parameters if (grad := self.gradient(p)) is not None)
+            return [owner for owner, _ in parts], [part for _, part in parts]
+        # The usual case makes no pairs. Hundreds of them in each step would keep the garbage collector busy.
+        grads = [grad for p in parameters if (grad := p.grad) is not None]
+        return parameters if len(grads) == len(parameters) else [p for p in parameters if p.grad is not None], grads
 
 
 def is_distributed(tensor: Tensor) -> bool:

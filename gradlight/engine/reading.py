@@ -11,12 +11,12 @@ from gradlight.engine.optimizers import parameters_of
 from gradlight.stats.tally import Tally
 
 
-def gradient_version(parameter: Tensor) -> tuple[int, int] | None:
+def gradient_version(parameter: Tensor) -> int | None:
     """Changes when the gradient is added, removed, replaced, or changed in place other than through `.data`."""
-    return None if (grad := parameter.grad) is None else (id(grad), version(grad))
+    return None if (grad := parameter.grad) is None else version(grad) << 64 | id(grad)
 
 
-def gradient_versions(optimizer: Optimizer) -> list[tuple[int, int] | None]:
+def gradient_versions(optimizer: Optimizer) -> list[int | None]:
     return list(map(gradient_version, parameters_of(optimizer)))
 
 
@@ -26,10 +26,9 @@ class Reading:
     def __init__(self, layout: Layout, optimizer: Optimizer, unscale: float | Tensor, histograms: bool) -> None:
         held = parameters_of(optimizer)
         self._optimizer, self._versions = optimizer, list(map(gradient_version, held))
-        parts = layout.own_parts([(p, grad) for p in held if (grad := layout.gradient(p)) is not None])
-        self.owners = [parameter for parameter, _ in parts]
+        self.owners, parts = layout.own_gradients(held)
         self._tally: Tally[int] = Tally()
-        self._tally.add(enumerate([grad for _, grad in parts]), scale=unscale, histogram=histograms)
+        self._tally.add(enumerate(parts), scale=unscale, histogram=histograms)
 
     def named(self, names: Iterable[str]) -> Tally[str]:
         """With one name for each of `owners`."""

@@ -34,12 +34,13 @@ class Tally(Generic[Key]):
 
     def add(self, items: Iterable[tuple[Key, Tensor]], *, scale: float | Tensor = 1.0, histogram: bool = False) -> None:
         """Takes the tensors' values as they are now, multiplied by `scale`, which is positive."""
-        if not (listed := list(items)):
-            return
-        (keys, tensors), first = zip(*listed, strict=True), len(self._keys)
+        first, keys, tensors = len(self._keys), [], []
+        for key, tensor in items:
+            keys.append(key)
+            tensors.append(tensor)
         if len(tensors) == 1 and is_plain(only := tensors[0]) and only.numel() <= LARGEST_WAITING:
             self._waiting.append((first, (only.detach() if only.requires_grad else only).clone(), (scale, histogram)))
-        else:
+        elif tensors:
             self._launch(np.arange(first, first + len(keys)), tensors, scale, histogram)
         self._keys += keys
         self._launch_waiting(least=MOST_WAITING)

@@ -22,7 +22,7 @@ class Strays(BuiltInSignal):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._before: dict[Tensor, tuple[int, int] | None] = {}
+        self._before: dict[Tensor, int | None] = {}
 
     def begin_update(self) -> None:
         self._before = {p: gradient_version(p) for p in self._unheld(self.loop.model.parameters())}
