@@ -8,14 +8,16 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from gradlight.autograd._compat import MODULE_CALL, PassiveMode, in_backward, in_function_forward, is_compiled_code
 from gradlight.autograd.names import named_modules, unwrapped
-from gradlight.monitor.signals.base import Context
+
+if TYPE_CHECKING:
+    from gradlight.monitor.signals.base import Context
 
 FORWARD = "the look at the forward pass"
 MOST_OPERATIONS = 20_000  # in an update, which bounds the memory of a loop that runs forward and never steps
@@ -68,7 +70,7 @@ class Layer:
 
 
 class ForwardProbe(PassiveMode):
-    def __init__(self, context: Context, on_operation: Callable[[Operation], None]) -> None:
+    def __init__(self, context: "Context", on_operation: Callable[[Operation], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self._context, self._on_operation = context, on_operation
         self._names: dict[nn.Module, str] = {}

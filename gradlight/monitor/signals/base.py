@@ -5,21 +5,19 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradlight.engine.engine import Engine
+from gradlight.monitor.forward import Operation
 from gradlight.monitor.labels import Labels
 from gradlight.monitor.sample import HostSample, Sample
 from gradlight.monitor.signal import Signal
 from gradlight.stats.columns import NONFINITE
 from gradlight.stats.summary import Table
-
-if TYPE_CHECKING:
-    from gradlight.monitor.forward import Operation
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +68,7 @@ class BuiltInSignal(Signal):
     def on_batch(self, batch: Any) -> None:
         pass
 
-    def on_operation(self, operation: "Operation") -> None:
+    def on_operation(self, operation: Operation) -> None:
         """With each layer, activation, attention and loss of the forward pass."""
 
     def before_backward(self) -> None:
