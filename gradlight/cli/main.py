@@ -11,11 +11,13 @@ usage: gradlight COMMAND ...
   train OVERRIDES        train a model; the same as `python train.py`
   check OVERRIDES        prove a layout's gradients against one process
   run SCRIPT [ARGS]      watch a training script, with no edit
-  report RUN [--json]    print what is wrong with a run's gradients
+  report RUN [--json]    print what is wrong with a run, or with each run of a sweep
+  diff A B               say where two runs part, and why
   replay INCIDENT        name the origin of a bad step
+  selftest               prove gradlight on this machine's own devices
 
 `gradlight COMMAND --help` says more."""
-COMMANDS = ("train", "check", "report", "replay")
+COMMANDS = ("train", "check", "report", "diff", "replay", "selftest")
 
 
 def _run(command: str, arguments: list[str]) -> int:
