@@ -65,7 +65,7 @@ class Loss(torch.autograd.Function):
 
 
 def compare(rank, x, rounds):
-    grad, group = torch.ones_like(x), dist.new_group()  # a group has one static recording
+    grad = torch.ones_like(x)
 
     def by_hand(move):
         x.grad = None
@@ -75,23 +75,19 @@ def compare(rank, x, rounds):
         raw(grad if rank == 0 else None, 1 - rank, grad)
         raw(grad if rank == 1 else None, 1 - rank, grad)
 
-    def ours(static=False):
+    def ours():
         x.grad = None
-        with gl.cross_rank(group, static=static) as scope:
+        with gl.cross_rank() as scope:
             scope.join(gl.send(x, 1) if rank == 0 else Loss.apply(gl.recv(0), grad)).backward()
 
     variants = {"raw, no autograd": bare, "raw in a Function": lambda: by_hand(raw)}
-    variants |= {
-        "three messages": lambda: by_hand(three_messages),
-        "gradlight": ours,
-        "static=True": lambda: ours(True),
-    }
+    variants |= {"three messages": lambda: by_hand(three_messages), "gradlight": ours}
     # Each call is timed alone: with few cores, gloo now and then loses a whole time slice, which would swamp a mean.
     return interleaved(variants, rounds)
 
 
 def main(rank, device):
-    for label, size, rounds in (("1 KB", 1 << 8, 1500), ("1 MB", 1 << 18, 500), ("32 MB", 1 << 23, 40)):
+    for label, size, rounds in (("1 KB", 1 << 8, 1200), ("1 MB", 1 << 18, 400), ("32 MB", 1 << 23, 30)):
         times = compare(rank, torch.ones(size, device=device, requires_grad=True), rounds)
         if rank == 0:
             report(f"Forward and backward of {label}, on {dist.get_backend()}", times)

@@ -4,6 +4,7 @@ Each node takes the empty token of the node before it and returns a new one. So 
 rank that only sends can start backward, and backward is the exact reverse of forward on every rank.
 """
 
+import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from gradlight.comm._compat import graph_is_retained, will_run
 from gradlight.comm.errors import Call, CommError
-from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, Outgoing, differentiable
+from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, MessageId, Outgoing
 from gradlight.comm.transfer import Route
-from gradlight.comm.wire import MessageId, Spec
+from gradlight.comm.wire import Spec
 
 
 class PendingGrad(NamedTuple):
@@ -29,7 +30,7 @@ class PendingGrad(NamedTuple):
 
     @staticmethod
     def of(message: Outgoing | Incoming) -> "PendingGrad":
-        places, via = differentiable(message), message.offer.via
+        places, via = message.offer.differentiable, message.offer.via
         specs, devices = [message.offer.specs[i] for i in places], [message.tensors[i].device for i in places]
         return PendingGrad(message.peer if via is None else via, message.id, specs, devices)
 
@@ -62,10 +63,12 @@ class Link:
 
 
 class Chain:
+    root: Tensor  # the first token and the newest, once there is a link
+    token: Tensor
+
     def __init__(self, route: Route) -> None:
         self.route = route
         self.held: Sequence[Tensor] = ()  # leaves whose .grad must wait until the whole chain has run
-        self.root = self.token = torch.empty(0, device="cpu")
         self._last: Link | None = None
 
     @property
@@ -86,26 +89,36 @@ class Chain:
 
     def attach(self, op: str, batch: Batch) -> None:
         """Adds a node for messages that have moved, if any of them has a gradient to come."""
-        sent, received = ([m for m in messages if differentiable(m)] for messages in batch)
+        sent = [message for message in batch.sent if message.offer.differentiable]
+        received = [message for message in batch.received if message.offer.differentiable]
         if not sent and not received:
             return
-        link = Link(self.route, weakref.ref(self), op, (*sent, *received)[0].peer)
-        link.to_receive, link.to_send = list(map(PendingGrad.of, sent)), list(map(PendingGrad.of, received))
-        inputs, arrived = ([m.tensors[i] for m in side for i in differentiable(m)] for side in (sent, received))
+        pending = list(map(PendingGrad.of, sent)), list(map(PendingGrad.of, received))
+        link = Link(self.route, weakref.ref(self), op, (sent or received)[0].peer, *pending)
+        inputs = [message.tensors[place] for message in sent for place in message.offer.differentiable]
+        arrived = [message.tensors[place] for message in received for place in message.offer.differentiable]
         outputs = iter(self._append(link, inputs, arrived))
         for message in received:
-            for place in differentiable(message):
+            for place in message.offer.differentiable:
                 message.tensors[place] = next(outputs)
 
     def _append(self, link: Link, inputs: list[Tensor], arrived: list[Tensor]) -> list[Tensor]:
         link.previous = self.last
         if link.previous is None:
-            self.root = self.token = HoldFunction.apply(torch.empty(0, device="cpu").requires_grad_(), *self.held)
+            start = torch.empty(0, device="cpu", requires_grad=True)
+            self.root = self.token = HoldFunction.apply(start, *self.held) if self.held else start
         else:
             link.previous.followed = True
         self.token, *outputs = ExchangeFunction.apply(self.token, link, arrived, *inputs)
         self._last = link
         return list(outputs)
+
+
+@functools.cache
+def _empty(device: torch.device) -> Tensor:
+    """Every token's gradient. Only its presence matters."""
+    with torch.inference_mode(False):
+        return torch.empty(0, device=device)
 
 
 class HoldFunction(torch.autograd.Function):
@@ -152,7 +165,7 @@ class ExchangeFunction(torch.autograd.Function):
         chain, call = link.chain() or Chain(link.route), Call(link.op, "backward")
         answers = _relay(chain, call, *link.relay) if link.relay else _answer(chain, call, link, grads)
         link.spent = not graph_is_retained()
-        return torch.empty(0, device=ctx.token_device), None, None, *answers
+        return _empty(ctx.token_device), None, None, *answers
 
 
 def _answer(chain: Chain, call: Call, link: Link, grads: Sequence[Tensor | None]) -> list[Tensor]:
@@ -161,7 +174,7 @@ def _answer(chain: Chain, call: Call, link: Link, grads: Sequence[Tensor | None]
     for pending in link.to_send:
         given = zip(pending.specs, pending.devices, remaining, strict=False)
         filled = [spec.allocate(device).zero_() if g is None else g.to_dense() for spec, device, g in given]
-        sends.append(Outgoing.of(filled, pending.peer, answers=pending.id))
+        sends.append(Outgoing.gradients(filled, pending.peer, pending.id))
     recvs = [Incoming.of(pending.peer, answers=pending.id) for pending in link.to_receive]
     chain.exchange(call, sends, recvs)
     devices = [device for pending in link.to_receive for device in pending.devices]
@@ -170,9 +183,9 @@ def _answer(chain: Chain, call: Call, link: Link, grads: Sequence[Tensor | None]
 
 
 def _relay(chain: Chain, call: Call, src: int, dst: int) -> list[Tensor]:
-    gradient = Incoming.of(dst, answers=(src, dst))
+    gradient = Incoming.of(dst, answers=((src, dst), 0))
     chain.exchange(call, [], [gradient])
-    chain.exchange(call, [Outgoing.of(gradient.value, src, answers=gradient.offer.answers)], [])
+    chain.exchange(call, [Outgoing.gradients(gradient.tensors, src, ((src, dst), gradient.answered))], [])
     return []
 
 
@@ -187,4 +200,4 @@ class JoinFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         ctx.last.check_reached(ctx)
-        return torch.empty(0, device=ctx.token_device), grad, None
+        return _empty(ctx.token_device), grad, None

@@ -1,52 +1,62 @@
 """The connections of one process group: gloo for agreement and CPU data, NCCL for CUDA data."""
 
-import time
 import weakref
 from collections import Counter
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradlight.comm.errors import Call, CommError
+from gradlight.comm.errors import Call, CommError, PeerFailure
+from gradlight.comm.mailbox import Mailbox
+from gradlight.comm.messages import MessageId
 
-# gloo's tags keep these streams apart from each other, and from the user's own sends on the same group.
-HEADER, OVERFLOW, GO, DATA = range(0x677200, 0x677204)
-
-
-class Posted(NamedTuple):
-    work: Any
-    peer: int
+HOST = torch.device("cpu")
 
 
-class PeerFailure(Exception):
-    """The transport's own error, and the peer that it concerns."""
+def uses_nccl(group: "dist.ProcessGroup | None") -> bool:
+    return "cuda:nccl" in dist.get_backend_config(group)
 
-    def __init__(self, peer: int, cause: Exception) -> None:
-        super().__init__(str(cause))
-        self.peer = peer
+
+def own_device(bound: torch.device | None) -> torch.device:
+    """This rank's accelerator, or the CPU if there is none. `bound` is what `init_process_group` was given."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if bound is not None or accelerator is None:
+        return bound or HOST
+    index, count = torch.accelerator.current_device_index(), torch.accelerator.device_count()
+    if index == 0 and count > 1:
+        # The index is also 0 where nobody has called set_device, so look for where this process keeps its tensors.
+        local = dist.get_node_local_rank(fallback_rank=dist.get_rank()) % count
+        index = next(filter(torch.accelerator.memory_reserved, [local, *range(count)]), local)
+    return torch.device(accelerator.type, index)
 
 
 class Channel:
-    """Posts and awaits raw messages. HostGroup are ranks within the group."""
+    """A group's mailboxes and its communicator. Peers are ranks within the group."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.rank, self.size = group.rank(), group.size()
         self.global_ranks = dist.get_process_group_ranks(group)
-        self.serials: Counter[tuple[int, int]] = Counter()  # messages so far, by (source, destination)
+        self.names = [
+            f"rank {rank}" if outer == rank else f"rank {rank} (global rank {outer})"
+            for rank, outer in enumerate(self.global_ranks)
+        ]
         self.failure: str | None = None
-        # gloo may still write into these after a failure, so they are dropped only after a success.
-        self.in_flight: list[Any] = []
-        # A weak reference to the user's group lets destroy_process_group close its connections.
+        self.direct_type: str | None = None  # tensors on such a device travel without visiting the host
+        self.detoured = False  # whether a device's tensor has come by way of the host
+        self._serials: Counter[tuple[int, int]] = Counter()  # messages so far, by (source, destination)
+        self._bound_device = group.bound_device_id
+        self._device: torch.device | None = None
+        # destroy_process_group can close the group's connections only if neither it nor a mailbox is kept here.
         self._host: Any = weakref.proxy(group)
         self._direct = weakref.ref(group)
-        self.direct_type: str | None = None  # tensors on such a device travel without visiting the host
-        backends = dist.get_backend_config(group)
-        if "cpu:gloo" not in backends:
+        self._mailboxes: dict[int, Mailbox] = {}
+        weakref.finalize(group, self._mailboxes.clear).atexit = False
+        if "cpu:gloo" not in dist.get_backend_config(group):
             self._host = self._host_twin(group, timeout)
-        if "cuda:nccl" in backends:
+        if uses_nccl(group):
             self._open_direct(group, timeout)
 
     def _host_twin(self, group: dist.ProcessGroup, timeout: float) -> Any:
@@ -56,48 +66,40 @@ class Channel:
             return dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=timeout))
         except RuntimeError as error:
             raise CommError(
-                f"{self.name(self.rank)}: could not connect to the other ranks within {timeout:g} s. Every "
+                f"{self.names[self.rank]}: could not connect to the other ranks within {timeout:g} s. Every "
                 f"rank of the group must open its first cross_rank scope at the same point. ({error})"
             ) from error
 
     def _open_direct(self, group: Any, timeout: float) -> None:
-        if group is dist.group.WORLD:  # DDP queues its all-reduces there, in an order of its own
-            group = dist.new_group(backend="nccl", timeout=timedelta(seconds=max(timeout, 600)))
-        self._direct, self.direct_type = weakref.ref(group), "cuda"
-        # NCCL sets a communicator up at its first use, which needs every rank.
-        dist.all_reduce(torch.zeros(1, device=self.device("cuda")), group=group)
+        device = self.device_for("cuda")
+        with torch.accelerator.device_index(device.index):
+            if group is dist.group.WORLD:  # DDP queues its all-reduces there, in an order of its own
+                group = dist.new_group(backend="nccl", timeout=timedelta(seconds=max(timeout, 600)))
+            self._direct, self.direct_type = weakref.ref(group), "cuda"
+            # NCCL sets a communicator up at its first use, which needs every rank.
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
 
-    def name(self, rank: int) -> str:
-        outer = self.global_ranks[rank]
-        return f"rank {rank}" if outer == rank else f"rank {rank} (global rank {outer})"
+    def device_for(self, sent_from: str) -> torch.device:
+        """Where a tensor lands that was sent from a device of this type. It is the same on every thread."""
+        if sent_from == "cpu":
+            return HOST
+        self._device = self._device or own_device(self._bound_device)
+        return self._device
+
+    def mailbox(self, peer: int) -> Mailbox:
+        if peer not in self._mailboxes:
+            self._mailboxes[peer] = Mailbox(self._host, peer)
+        return self._mailboxes[peer]
+
+    def next_id(self, source: int, destination: int) -> MessageId:
+        self._serials[source, destination] += 1
+        return (source, destination), self._serials[source, destination]
 
     def describe(self, call: Call, peer: int, what: str) -> str:
-        return f"{self.name(self.rank)}: {call.with_peer(self.name(peer))} {what}"
+        return f"{self.names[self.rank]}: {call.with_peer(self.names[peer])} {what}"
 
     def refusal(self, call: Call, peer: int, reason: str) -> CommError:
         return CommError(self.describe(call, peer, f"failed in {call.phase}: {reason}."))
-
-    def device(self, sent_from: str) -> torch.device:
-        """Where a tensor lands that was sent from a device of this type."""
-        accelerator = None if sent_from == "cpu" else torch.accelerator.current_accelerator(check_available=True)
-        if accelerator is None:
-            return torch.device("cpu")
-        return torch.device(accelerator.type, torch.accelerator.current_device_index())
-
-    def post(self, sending: bool, data: Tensor | bytearray, peer: int, tag: int) -> Posted:
-        tensor = data if isinstance(data, Tensor) else torch.frombuffer(data, dtype=torch.uint8)
-        try:
-            work = (self._host.send if sending else self._host.recv)([tensor], peer, tag)
-        except (RuntimeError, ReferenceError) as error:
-            raise PeerFailure(peer, error) from error
-        self.in_flight.append(work)
-        return Posted(work, peer)
-
-    def wait(self, posted: Posted, deadline: float) -> None:
-        try:
-            posted.work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))
-        except RuntimeError as error:
-            raise PeerFailure(posted.peer, error) from error
 
     def move_direct(self, parts: list[tuple[bool, Tensor, int]]) -> None:
         """Queues (sending, tensor, peer) as one fused operation, so that crossing sends cannot block."""
@@ -106,8 +108,9 @@ class Channel:
             for sending, tensor, peer in parts
         ]
         try:
-            for work in dist.batch_isend_irecv(operations):
-                work.wait()  # on CUDA the stream waits, and the host goes on
+            with torch.accelerator.device_index(parts[0][1].device.index):  # torch requires it for a batch on NCCL
+                for work in dist.batch_isend_irecv(operations):
+                    work.wait()  # on CUDA the stream waits, and the host goes on
         except RuntimeError as error:
             raise PeerFailure(parts[0][2], error) from error
 
@@ -116,6 +119,7 @@ _channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, Channel]" = weakref.Wea
 
 
 def channel_of(group: dist.ProcessGroup, timeout: float) -> Channel:
-    if group not in _channels:
-        _channels[group] = Channel(group, timeout)
-    return _channels[group]
+    channel = _channels.get(group)
+    if channel is None:
+        channel = _channels[group] = Channel(group, timeout)
+    return channel

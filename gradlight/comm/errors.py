@@ -9,6 +9,14 @@ class CommError(RuntimeError):
     """A peer died, stalled or disagreed. The group cannot be used for cross-rank operations afterwards."""
 
 
+class PeerFailure(Exception):
+    """The transport's own error, and the peer that it concerns. It reaches the user as a `CommError`."""
+
+    def __init__(self, peer: int, cause: Exception) -> None:
+        super().__init__(str(cause))
+        self.peer = peer
+
+
 class Call(NamedTuple):
     """What a rank is doing, in the user's terms."""
 

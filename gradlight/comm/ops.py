@@ -42,7 +42,12 @@ def ring_shift(x: Value, offset: int = 1) -> Value:
     """Sends `x` to `rank + offset`, and returns what `rank - offset` sent. A lone rank gets `x` itself."""
     if not distributed() or dist.get_world_size() == 1:
         return x
-    scope = _scope("ring_shift", [])
+    return _shift(x, offset)
+
+
+@eager_only
+def _shift(x: Value, offset: int) -> Value:
+    scope = _scope("ring_shift", [], [])
     if operator.index(offset) % scope.size == 0:
         return x
     to, source = (scope.rank + offset) % scope.size, (scope.rank - offset) % scope.size
@@ -50,12 +55,12 @@ def ring_shift(x: Value, offset: int = 1) -> Value:
     return shifted
 
 
-@eager_only
-def _scope(op: str, peers: Sequence[Any]) -> Scope:
+def _scope(op: str, sends: Sequence[tuple[Any, int]], srcs: Sequence[int]) -> Scope:
     scope = current.get()
     recomputed = in_backward() or in_function_forward()
     if scope is not None and not recomputed:
         return scope
+    peers = [*(dst for _, dst in sends), *srcs]
     what = Call(op).with_peer(f"rank {', '.join(map(str, peers))}") if peers else op
     where = f"rank {dist.get_rank() if distributed() else 0}: {what} was refused"
     if recomputed:
@@ -71,7 +76,7 @@ def _scope(op: str, peers: Sequence[Any]) -> Scope:
 
 @eager_only
 def _run(op: str, sends: Sequence[tuple[Any, int]], srcs: Sequence[int], via: int | None = None) -> tuple[Any, ...]:
-    scope = _scope(op, [*(dst for _, dst in sends), *srcs])
+    scope = _scope(op, sends, srcs)
 
     def route(peer: int) -> int | None:
         role = "grad_from" if sends else "grad_to"

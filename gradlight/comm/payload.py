@@ -1,66 +1,66 @@
-"""Tensors as bytes on their way: inside the header, over gloo, or straight from device to device."""
+"""The three ways that tensors travel: in the header's frame, after it over gloo, or from device to device."""
 
-import ctypes
-import io
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gradlight.comm.channel import DATA, Channel, Posted
-from gradlight.comm.messages import Batch, Outgoing
-from gradlight.comm.wire import FRAME_BYTES, Spec
+from gradlight.comm.channel import HOST, Channel
+from gradlight.comm.messages import Incoming, Outgoing
+from gradlight.comm.wire import Offer, Spec, remembered
+
+# Data in a frame is copied at both ends. Past this size, that costs more than the round trip that it saves.
+MAX_INLINE_BYTES = 2 << 20
+
+
+@remembered
+def inline_bytes(offers: tuple[Offer, ...], direct_type: str | None) -> int:
+    """How much data goes in the frame of a header with these offers: all of theirs, or none."""
+    nbytes = sum(offer.nbytes for offer in offers)
+    direct = any(spec.device_type == direct_type for offer in offers for spec in offer.specs)
+    return 0 if direct or nbytes > MAX_INLINE_BYTES else nbytes
 
 
 def _carrier(channel: Channel, spec: Spec) -> torch.device:
-    return channel.device(spec.device_type if spec.device_type == channel.direct_type else "cpu")
+    return channel.device_for(spec.device_type) if spec.device_type == channel.direct_type else HOST
 
 
-def _plain(channel: Channel, tensor: Tensor, spec: Spec) -> Tensor:
-    plain = tensor.detach().resolve_conj().resolve_neg().to(_carrier(channel, spec)).contiguous()
-    return plain if plain.data_ptr() else torch.zeros_like(plain)  # autograd's lazy zeros have no memory
+def plain_tensors(channel: Channel, sends: Sequence[Outgoing]) -> list[Tensor]:
+    """The messages' tensors where they travel from, with memory that holds just their values, in order."""
+    plains = []
+    for message in sends:
+        for tensor, spec in zip(message.tensors, message.offer.specs, strict=True):
+            carrier = _carrier(channel, spec)
+            lazy = tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr()  # autograd's zeros have no memory
+            usable = not lazy and tensor.is_contiguous() and tensor.device == carrier
+            plains.append(tensor if usable else spec.allocate(carrier).copy_(tensor.detach()))
+    return plains
 
 
-def small(channel: Channel, sends: Sequence[Outgoing]) -> bytes:
-    """The messages' data, if it is little enough to ride along with the header, which saves a round trip."""
-    pairs = [pair for message in sends for pair in zip(message.tensors, message.offer.specs, strict=True)]
-    direct = any(spec.device_type == channel.direct_type for _, spec in pairs)
-    if direct or sum(tensor.nbytes for tensor, _ in pairs) > FRAME_BYTES:
-        return b""
-    plains = (_plain(channel, *pair) for pair in pairs)
-    return b"".join([ctypes.string_at(plain.data_ptr(), plain.nbytes) for plain in plains])
+def allocate(channel: Channel, offer: Offer) -> list[Tensor]:
+    return [spec.allocate(_carrier(channel, spec)) for spec in offer.specs]
 
 
-def post(channel: Channel, batch: Batch, delivered: Collection[int], arrived: Mapping[int, io.BytesIO]) -> list[Posted]:
-    """Starts to move the batch, except what rode along to the peers in `delivered` or from those in `arrived`."""
-    parts: list[tuple[bool, Tensor, Spec, int]] = []
-    for incoming in batch.received:
-        incoming.tensors = [spec.allocate(_carrier(channel, spec)) for spec in incoming.offer.specs]
-        for tensor, spec in zip(incoming.tensors, incoming.offer.specs, strict=True):
-            if incoming.peer in arrived and tensor.is_cpu:
-                data = arrived[incoming.peer].read(tensor.nbytes)
-                ctypes.memmove(tensor.data_ptr(), data, len(data))
-            else:
-                parts.append((False, tensor, spec, incoming.peer))
-    for outgoing in batch.sent:
-        if outgoing.peer not in delivered:
-            pairs = zip(outgoing.tensors, outgoing.offer.specs, strict=True)
-            parts += [(True, _plain(channel, tensor, spec), spec, outgoing.peer) for tensor, spec in pairs]
-    direct, posted = [], []
-    for sending, tensor, spec, peer in parts:
-        if tensor.numel():
-            raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)  # NCCL lacks several dtypes
-            if spec.device_type == channel.direct_type:
-                direct.append((sending, raw, peer))
-            else:
-                posted.append(channel.post(sending, raw, peer, DATA))
+def post(channel: Channel, messages: Sequence[Outgoing | Incoming]) -> None:
+    """Starts to move data that was in no frame."""
+    direct = []
+    for message in messages:
+        sending = isinstance(message, Outgoing)
+        tensors = plain_tensors(channel, [message]) if isinstance(message, Outgoing) else message.tensors
+        for tensor, spec in zip(tensors, message.offer.specs, strict=True):
+            if tensor.numel():
+                raw = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)  # NCCL lacks some dtypes
+                if spec.device_type == channel.direct_type:
+                    direct.append((sending, raw, message.peer))
+                else:
+                    channel.mailbox(message.peer).move(sending, raw)
     if direct:
         channel.move_direct(direct)
-    return posted
 
 
-def land(channel: Channel, batch: Batch) -> None:
+def land(channel: Channel, message: Incoming) -> None:
     """Once the data is here: puts on this rank's device what came from a device by way of the host."""
-    for incoming in batch.received:
-        pairs = zip(incoming.tensors, incoming.offer.specs, strict=True)
-        incoming.tensors = [tensor.to(channel.device(spec.device_type)) for tensor, spec in pairs]
+    for place, spec in enumerate(message.offer.specs):
+        if spec.device_type not in ("cpu", channel.direct_type):
+            channel.detoured = True
+            message.tensors[place] = message.tensors[place].to(channel.device_for(spec.device_type))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from gradlight.comm.chain import Chain
 from gradlight.comm.channel import channel_of
-from gradlight.comm.static import StaticRoute
 from gradlight.comm.transfer import Route
 
 MAX_BYTES = 1 << 33
@@ -67,6 +67,8 @@ class Scope:
 
 def peer_of(scope: Scope, op: str, role: str, value: Any) -> int:
     """Checks a rank that the user gave."""
+    if type(value) is int and 0 <= value < scope.size and value != scope.rank:
+        return value
     where = f"rank {scope.rank}: {op} was refused in forward: {role}={value!r}"
     try:
         peer = operator.index(value)
@@ -112,16 +114,17 @@ def cross_rank(
         group: peers are ranks within it. The default is all ranks, or a lone rank without torch.distributed.
         timeout: the seconds that one operation may take, in forward or in backward.
         max_bytes: the largest message that this rank sends or accepts.
-        static: promises the same calls and shapes as the group's first static scope, so that no headers are needed.
+        static: has no effect, as every scope remembers what repeats. It is accepted for the programs that pass it.
     """
     check_timeout(timeout)
     if group is None and distributed():
         group = dist.group.WORLD
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"cross_rank takes a process group that this rank belongs to, but got {group!r}.")
-    kind = StaticRoute if static else Route
-    route = None if group is None or group.size() == 1 else kind(channel_of(group, timeout), timeout, max_bytes)
-    scope = Scope(route)
+    if group is None or group.size() == 1:
+        scope = Scope(None)
+    else:
+        scope = Scope(Route(channel_of(group, timeout), timeout, int(min(max_bytes, sys.maxsize))))
     token = current.set(scope)
     try:
         yield scope

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradlight.comm.chain import Chain
 from gradlight.comm.errors import Call
 from gradlight.comm.grid import Grid
-from gradlight.comm.messages import Batch, Incoming, Outgoing, differentiable
+from gradlight.comm.messages import Batch, Incoming, Outgoing
 from gradlight.comm.schedule import Task, tasks
 from gradlight.comm.scope import Scope
 
@@ -99,7 +99,7 @@ class Stage:
         roots: list[Tensor] = [state.scope.join(state.loss)]
         grads: list[Tensor | None] = [None]
         if state.sent and state.output_grads:
-            roots += [state.sent.tensors[place] for place in differentiable(state.sent)]
+            roots += [state.sent.tensors[place] for place in state.sent.offer.differentiable]
             grads += state.output_grads.tensors
         if any(root.requires_grad for root in roots):
             self._backward(roots, grads)
@@ -125,23 +125,23 @@ class Stage:
         if task.forward:
             return [state.sent] if state.sent else []
         message = state.received
-        if message is None or not (places := differentiable(message)):
+        if message is None or not (places := message.offer.differentiable):
             return []
         grads = state.input_grads or [torch.zeros_like(message.tensors[place]) for place in places]
-        return [Outgoing.of([grad.to_dense() for grad in grads], message.peer, answers=message.id)]
+        return [Outgoing.gradients([grad.to_dense() for grad in grads], message.peer, message.id)]
 
     def _needs(self, task: Task) -> list[Incoming]:
         state = self._flying[task.microbatch]
         if task.forward and self._grid.stage > 0:
             state.received = Incoming.of(self._grid.stage - 1)
             return [state.received]
-        if not task.forward and state.sent and differentiable(state.sent):
+        if not task.forward and state.sent and state.sent.offer.differentiable:
             state.output_grads = Incoming.of(state.sent.peer, answers=state.sent.id)
             return [state.output_grads]
         return []
 
     def _enter(self, message: Incoming, state: _InFlight) -> None:
-        if places := differentiable(message):
+        if places := message.offer.differentiable:
             anchor = torch.empty(0, device="cpu", requires_grad=True)
             outputs = Boundary.apply(anchor, [message.tensors[place] for place in places], state.input_grads)
             for place, output in zip(places, outputs, strict=True):

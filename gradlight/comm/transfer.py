@@ -1,148 +1,191 @@
-"""Moving one call's messages: agree over gloo first, and only then touch the data.
+"""Moving one call's messages. Nothing is handed over until the two ranks' headers agree.
 
-Data is posted only when every rank that it involves is committed to posting the matching data and nothing
-else first. A mistake therefore shows as a clean error on the host, and never as a stuck NCCL queue.
-
-1. Swap headers with every peer. The two headers fix which messages the pair moves, and whether they agree.
+1. Swap headers with every peer. The two headers fix which messages the pair moves, and whether they agree. Host data
+   of a moderate size goes in the header's frame, so that is all it takes.
 2. A pair moves its messages at once if either rank has no other peer, or has more messages for a later call
    of the other. What remains, as in a ring, moves last as one batch.
 3. Before a batch, a rank with several peers tells each of them that it has stopped waiting for the others.
+
+So other data is posted only when every rank that it involves is committed to posting the matching data and nothing
+else first. A mistake therefore shows as a clean error on the host, and never as a stuck NCCL queue.
 """
 
-import io
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
 
 from gradlight.comm import payload, wire
-from gradlight.comm.channel import GO, HEADER, OVERFLOW, Channel, Posted
-from gradlight.comm.delivery import Delivery
-from gradlight.comm.errors import Call
-from gradlight.comm.messages import Batch, Incoming, Outgoing, disagreement
+from gradlight.comm.channel import Channel
+from gradlight.comm.errors import Call, CommError, PeerFailure
+from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, Outgoing, disagreement, send_watchers, watchers
+
+_Frame = tuple[bytes, list[Tensor]]  # what `Mailbox.send` takes
 
 
-class Route:
+class Route(NamedTuple):
     """A channel, and the limits that one scope puts on it."""
 
-    static = False
-
-    def __init__(self, channel: Channel, timeout: float, max_bytes: int) -> None:
-        self.channel, self.timeout, self.max_bytes = channel, timeout, max_bytes
+    channel: Channel
+    timeout: float
+    max_bytes: int
 
     def transfer(self, call: Call, sends: Sequence[Outgoing], recvs: Sequence[Incoming]) -> list[Batch]:
         """Moves the messages, and returns them in the batches and the order in which they moved."""
-        return _Transfer(self, call, sends, recvs).run()
-
-    def too_big(self, offer: wire.Offer) -> str | None:
-        if offer.nbytes <= self.max_bytes:
-            return None
-        return (
-            f"the message has {offer.nbytes} bytes, and the limit is {self.max_bytes}. Split it, or raise "
-            "cross_rank(max_bytes=) on both ranks"
-        )
+        return _Transfer(self, call, sends, recvs).run() if sends or recvs else []
 
 
-@dataclass
 class _Pair:
-    """What is left to move between this rank and one peer."""
+    """What is left to move between this rank and one peer, and their latest headers."""
 
-    peer: int
-    sends: list[Outgoing] = field(default_factory=list)
-    recvs: list[Incoming] = field(default_factory=list)
-    mine: wire.Header = field(init=False)
-    theirs: wire.Header = field(init=False)
-    frame: bytearray = field(init=False)  # theirs
-    delivered: bool = False  # whether our data rode along with our header
-    headers: list[Posted] = field(init=False)
-    overflow: list[Posted] = field(init=False)
+    mine: wire.Header
+    theirs: wire.Header
+    serials: list[int]  # mine
+    sent_inline: int  # bytes of data in my frame
+    received_inline: int
+
+    def __init__(self, channel: Channel, peer: int) -> None:
+        self.peer, self.mailbox = peer, channel.mailbox(peer)
+        self.sends: list[Outgoing] = []
+        self.recvs: list[Incoming] = []
 
     @property
     def last_batch(self) -> bool:
         mine, theirs = self.mine, self.theirs
-        mirrored = (len(mine.offers), len(mine.wants)) == (len(theirs.wants), len(theirs.offers))
-        return mirrored and mine.busy and theirs.busy
+        if not (mine.busy and theirs.busy):
+            return False
+        return (len(mine.offers), len(mine.wants)) == (len(theirs.wants), len(theirs.offers))
 
 
-class _Transfer(Delivery):
+class _Transfer:
+    """One call's use of a channel, under one deadline."""
+
     def __init__(self, route: Route, call: Call, sends: Sequence[Outgoing], recvs: Sequence[Incoming]) -> None:
-        super().__init__(route.channel, call, route.timeout)
-        self.route = route
-        self.pairs = {peer: _Pair(peer) for peer in [m.peer for m in sends] + [m.peer for m in recvs]}
+        self.route, self.channel, self.call = route, route.channel, call
+        self.started = time.monotonic()
+        self.deadline = self.started + route.timeout
+        self.pairs: dict[int, _Pair] = {}
         for outgoing in sends:
-            self.pairs[outgoing.peer].sends.append(outgoing)
+            self.pair(outgoing.peer).sends.append(outgoing)
         for incoming in recvs:
-            self.pairs[incoming.peer].recvs.append(incoming)
+            self.pair(incoming.peer).recvs.append(incoming)
+
+    def pair(self, peer: int) -> _Pair:
+        if self.channel.failure:
+            raise self.refusal(peer, f"an earlier failure closed this group to further use ({self.channel.failure})")
+        if peer not in self.pairs:
+            self.pairs[peer] = _Pair(self.channel, peer)
+        return self.pairs[peer]
 
     def run(self) -> list[Batch]:
-        if self.pairs:
-            self.check_open(next(iter(self.pairs)))
-        headers = [self.prepare(pair) for pair in self.pairs.values()]  # may raise, before anything is sent
-        return self.attempt(lambda: self.negotiate(headers))
+        frames = {pair: self.prepare(pair) for pair in self.pairs.values()}  # may raise, before anything is sent
+        try:
+            try:
+                return self.negotiate(frames)
+            except PeerFailure as failure:
+                raise self.lost(failure) from None
+        except BaseException as error:  # the two ends may no longer agree on what has moved
+            self.channel.failure = str(error) or type(error).__name__
+            raise
 
-    def negotiate(self, headers: list[tuple[bytearray, bytearray]]) -> list[Batch]:
-        for pair, header in zip(self.pairs.values(), headers, strict=True):
-            self.swap_headers(pair, *header)
+    def negotiate(self, frames: dict[_Pair, _Frame]) -> list[Batch]:
+        for pair, frame in frames.items():
+            pair.mailbox.send(*frame)
         batches, last = [], []
-        for pair in self.pairs.values():
+        for pair in frames:
             self.listen(pair)
             while not pair.last_batch:
                 batches.append(self.commit([pair]))
                 if not (pair.sends or pair.recvs):
                     break
-                self.swap_headers(pair, *self.prepare(pair))
+                pair.mailbox.send(*self.prepare(pair))
                 self.listen(pair)
             else:
                 last.append(pair)
         return [*batches, self.commit(last)] if last else batches
 
-    def prepare(self, pair: _Pair) -> tuple[bytearray, bytearray]:
-        offers, wants = [m.offer for m in pair.sends], [m.want for m in pair.recvs]
-        rank, serials = self.channel.rank, self.channel.serials
-        moved = serials[rank, pair.peer] + serials[pair.peer, rank]
-        pair.mine = wire.Header(self.call, len(self.pairs) > 1, offers, wants, self.route.static, moved)
+    def prepare(self, pair: _Pair) -> _Frame:
+        offers, wants = tuple([m.offer for m in pair.sends]), tuple([m.want for m in pair.recvs])
+        pair.mine = wire.Header(self.call, len(self.pairs) > 1, self.route.max_bytes, offers, wants)
+        pair.serials = [message.answered for message in (*pair.sends, *pair.recvs)]
         try:
-            for problem in filter(None, map(self.route.too_big, offers)):
-                raise ValueError(problem)
-            return wire.pack(pair.mine, payload.small(self.channel, pair.sends))
+            header = wire.pack(pair.mine, pair.serials)
         except ValueError as error:
             what = f"was refused in {self.call.phase}: {error}."
             raise ValueError(self.channel.describe(self.call, pair.peer, what)) from None
-
-    def swap_headers(self, pair: _Pair, frame: bytearray, rest: bytearray) -> None:
-        post = self.channel.post
-        pair.frame, pair.delivered = bytearray(wire.FRAME_BYTES), bool(wire.carried(frame))
-        pair.headers = [post(False, pair.frame, pair.peer, HEADER), post(True, frame, pair.peer, HEADER)]
-        pair.overflow = [post(True, rest, pair.peer, OVERFLOW)] if rest else []
+        pair.sent_inline = payload.inline_bytes(offers, self.channel.direct_type)
+        return header, payload.plain_tensors(self.channel, pair.sends) if pair.sent_inline else []
 
     def listen(self, pair: _Pair) -> None:
-        self.wait(pair.headers)
+        """Takes the peer's frame, and gives the receives that it matches their tensors."""
+        channel, mailbox = self.channel, pair.mailbox
         try:
-            rest = bytearray(wire.overflow(pair.frame))
-            if rest:
-                self.wait([self.channel.post(False, rest, pair.peer, OVERFLOW)])
-            pair.theirs = wire.unpack(pair.frame, rest)
+            header, pair.received_inline = mailbox.receive(self.deadline)
+            pair.theirs, serials = wire.unpack(header)
+            if pair.received_inline != payload.inline_bytes(pair.theirs.offers, channel.direct_type):
+                raise ValueError("its data and its tensors differ in size")
         except ValueError as error:
             raise self.refusal(pair.peer, f"the peer's header is malformed: {error}") from None
-        name = self.channel.name
-        if reason := disagreement(pair.mine, pair.theirs, name(self.channel.rank), name(pair.peer)):
-            self.wait(pair.overflow)  # the peer needs all of the header to reach the same verdict
+        names = channel.names[channel.rank], channel.names[pair.peer]
+        if reason := disagreement(pair.mine, pair.serials, pair.theirs, serials, *names):
+            mailbox.finish(self.deadline)  # the peer needs all of this rank's frame to reach the same verdict
             raise self.refusal(pair.peer, reason)
-        for reason in filter(None, map(self.route.too_big, pair.theirs.offers)):
-            raise self.refusal(pair.peer, reason)
+        for incoming, offer, serial in zip(pair.recvs, pair.theirs.offers, serials, strict=False):
+            incoming.offer, incoming.answered, incoming.tensors = offer, serial, payload.allocate(channel, offer)
+            for tensor in incoming.tensors if pair.received_inline else ():
+                mailbox.read(tensor)
+        mailbox.reopen()
 
     def commit(self, pairs: list[_Pair]) -> Batch:
-        post = self.channel.post
+        """Moves the messages that these pairs have agreed on."""
+        if len(self.pairs) > 1:
+            for pair in pairs:
+                pair.mailbox.signal()
         batch = Batch([], [])
-        signals = []
+        separate: list[Outgoing | Incoming] = []
         for pair in pairs:
-            signals += pair.overflow
-            signals += [post(False, bytearray(1), pair.peer, GO)] if pair.theirs.busy else []
-            signals += [post(True, bytearray(1), pair.peer, GO)] if pair.mine.busy else []
-            for incoming, offer in zip(pair.recvs, pair.theirs.offers, strict=False):
-                incoming.offer = offer
-                batch.received.append(incoming)
-            batch.sent.extend(pair.sends[: len(pair.theirs.wants)])
-            del pair.sends[: len(pair.theirs.wants)], pair.recvs[: len(pair.theirs.offers)]
-        self.wait(signals)
-        arrived = {pair.peer: io.BytesIO(data) for pair in pairs if (data := wire.carried(pair.frame))}
-        self.move(batch, [pair.peer for pair in pairs if pair.delivered], arrived)
+            if pair.theirs.busy:
+                pair.mailbox.await_signal(self.deadline)
+            taken, given = len(pair.theirs.wants), len(pair.theirs.offers)
+            sent, pair.sends = pair.sends[:taken], pair.sends[taken:]
+            received, pair.recvs = pair.recvs[:given], pair.recvs[given:]
+            batch.sent.extend(sent)
+            batch.received.extend(received)
+            separate += [] if pair.received_inline else received
+            separate += [] if pair.sent_inline else sent
+        if separate:
+            payload.post(self.channel, separate)
+        for pair in pairs:
+            pair.mailbox.finish(self.deadline)
+        self.deliver(batch)
         return batch
+
+    def deliver(self, batch: Batch) -> None:
+        """Numbers the messages that have moved, and tells the watchers."""
+        channel, rank, outer = self.channel, self.channel.rank, self.channel.global_ranks
+        for outgoing in batch.sent:
+            outgoing.id = channel.next_id(rank, outgoing.peer)
+            for send_watcher in tuple(send_watchers):
+                send_watcher(outgoing)
+        for incoming in batch.received:
+            payload.land(channel, incoming)
+            incoming.id = channel.next_id(incoming.peer, rank)
+            for watcher in tuple(watchers):
+                watcher(outer[incoming.peer], outer[rank], incoming, time.monotonic() - self.started)
+
+    def refusal(self, peer: int, reason: str) -> CommError:
+        return self.channel.refusal(self.call, peer, reason)
+
+    def lost(self, failure: PeerFailure) -> CommError:
+        peer = self.channel.names[failure.peer]
+        if time.monotonic() < self.deadline:
+            cause = str(failure).rpartition("] ")[2].partition(". ")[0]
+            return self.refusal(failure.peer, f"{peer} has exited or given up; see its output ({cause})")
+        remedy = (
+            f"may have skipped backward; {SKIPPED_BACKWARD}"
+            if self.call.phase == "backward"
+            else "is stalled or makes no matching call. If it is only slow, raise the timeout"
+        )
+        what = f"timed out after {self.route.timeout:g} s in {self.call.phase}. {peer.capitalize()} {remedy}."
+        return CommError(self.channel.describe(self.call, failure.peer, what))

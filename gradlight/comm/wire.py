@@ -1,13 +1,14 @@
-"""The header that two ranks swap before any data moves: what each has to send, and expects to receive.
+"""The header that two ranks swap: what each has to send, and expects to receive.
 
-It is JSON in a frame of fixed size, so that a rank can always receive it whatever its peer is doing. Text
-that does not fit follows in a second message, whose length the frame gives. Data that fits rides along.
+It is JSON. Training repeats the same few headers, so each is written, and read and checked, only the first time. The
+serial numbers that change from step to step follow it on a line of their own.
 """
 
+import functools
 import itertools
 import json
 import math
-import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,17 +17,12 @@ from torch import Tensor
 from gradlight.comm import tree
 from gradlight.comm.errors import Call
 
-FRAME_BYTES = 4096
 MAX_HEADER_BYTES = 1 << 20
 MAX_DIMS = 64
-_HEAD = struct.Struct("<4sIII")  # magic, version, length of the text, length of the data that rides along
-_MAGIC, _VERSION = b"grdl", 1
-_ROOM = FRAME_BYTES - _HEAD.size
 _DTYPES = {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype) and ".q" not in str(d)}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
-# (source, destination, serial number on that link). A gradient names the message that it answers.
-MessageId = tuple[int, ...]
+remembered = functools.lru_cache(maxsize=256)
 
 
 class Spec(NamedTuple):
@@ -37,34 +33,41 @@ class Spec(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Spec":
-        wants_grad = tensor.requires_grad and torch.is_grad_enabled()
-        return Spec(str(tensor.dtype), tuple(tensor.shape), tensor.device.type, wants_grad)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
+        return _spec_of(tensor.dtype, tensor.shape, tensor.device, tensor.requires_grad and torch.is_grad_enabled())
 
     def allocate(self, device: torch.device) -> Tensor:
         return torch.empty(self.shape, dtype=_DTYPES[self.dtype], device=device)
 
 
+@remembered
+def _spec_of(dtype: torch.dtype, shape: torch.Size, device: torch.device, wants_grad: bool) -> Spec:
+    return Spec(str(dtype), tuple(shape), device.type, wants_grad)
+
+
 class Offer(NamedTuple):
     """A message that a rank has to send."""
 
-    tree: Any
-    specs: list[Spec]
-    answers: MessageId  # empty unless it carries a gradient
+    tree: str
+    specs: tuple[Spec, ...]
+    answers: tuple[int, ...]  # for a gradient, the source and destination of the message that it belongs to
     via: int | None  # the rank that its gradient comes back through
 
     @property
+    @remembered
     def nbytes(self) -> int:
-        return sum(spec.nbytes for spec in self.specs)
+        return sum(math.prod(spec.shape) * _DTYPES[spec.dtype].itemsize for spec in self.specs)
+
+    @property
+    @remembered
+    def differentiable(self) -> tuple[int, ...]:
+        """The places of the tensors whose gradients must go back."""
+        return tuple(place for place, spec in enumerate(self.specs) if spec.wants_grad)
 
 
 class Want(NamedTuple):
-    """A message that a rank expects. A relay knows only the first two parts of `answers`."""
+    """A message that a rank expects."""
 
-    answers: MessageId
+    answers: tuple[int, ...]
     via: int | None
     grad_enabled: bool
 
@@ -72,65 +75,70 @@ class Want(NamedTuple):
 class Header(NamedTuple):
     call: Call
     busy: bool  # whether the same call has other peers
-    offers: list[Offer]
-    wants: list[Want]
-    static: bool  # whether the scope is
-    moved: int  # messages so far between the two ranks, with or without a header
+    max_bytes: int
+    offers: tuple[Offer, ...]
+    wants: tuple[Want, ...]
 
 
-def pack(header: Header, data: bytes = b"") -> tuple[bytearray, bytearray]:
-    """The frame, and the text that does not fit in it. The offers' `data` is left out if it does not fit."""
+def pack(header: Header, serials: Iterable[int]) -> bytes:
+    """`serials` has one number for each offer, then one for each want. Raises ValueError past a limit."""
+    return _text_of(header) + "\n".join(["", *map(str, serials)]).encode()
+
+
+def unpack(packed: bytes) -> tuple[Header, list[int]]:
+    """Raises ValueError unless every field is what it should be."""
+    text, *serials = packed.split(b"\n")
+    header = _header_of(text)
+    if len(serials) != len(header.offers) + len(header.wants):
+        raise ValueError("its messages and their serial numbers differ in number")
+    return header, list(map(int, serials))
+
+
+def too_big(offer: Offer, max_bytes: int) -> str | None:
+    if offer.nbytes <= max_bytes:
+        return None
+    return (
+        f"the message has {offer.nbytes} bytes, and the limit is {max_bytes}. Split it, or raise "
+        "cross_rank(max_bytes=) on both ranks"
+    )
+
+
+@remembered
+def _text_of(header: Header) -> bytes:
+    for offer in header.offers:
+        if problem := too_big(offer, header.max_bytes):
+            raise ValueError(problem)
     text = _encode(header).encode()
     if len(text) > MAX_HEADER_BYTES:
         raise ValueError(f"its description takes {len(text)} bytes, and the limit is {MAX_HEADER_BYTES}")
-    data = data if len(text) + len(data) <= _ROOM else b""
-    frame = _HEAD.pack(_MAGIC, _VERSION, len(text), len(data)) + text[:_ROOM] + data
-    return bytearray(frame.ljust(FRAME_BYTES)), bytearray(text[_ROOM:])
+    return text
 
 
-def overflow(frame: bytearray) -> int:
-    """How many bytes of text follow the frame."""
-    magic, version, length, _ = _HEAD.unpack_from(frame)
-    if (magic, version) != (_MAGIC, _VERSION):
-        raise ValueError("it is not from this version of gradlight")
-    if length > MAX_HEADER_BYTES:
-        raise ValueError(f"it claims {length} bytes, and the limit is {MAX_HEADER_BYTES}")
-    return max(int(length) - _ROOM, 0)
-
-
-def carried(frame: bytearray) -> bytearray:
-    """The data that rode along: all of the offers', or none."""
-    _, _, length, size = _HEAD.unpack_from(frame)
-    start = _HEAD.size + length
-    return frame[start : start + size]
-
-
-def unpack(frame: bytearray, rest: bytearray) -> Header:
-    """Raises ValueError unless every field is what it should be."""
+@remembered
+def _header_of(text: bytes) -> Header:
     try:
-        text = (frame[_HEAD.size :] + rest)[: _HEAD.unpack_from(frame)[2]]
-        (op, phase), busy, offers, wants, static, moved = json.loads(text.decode())
-        header = Header(
+        (op, phase), busy, max_bytes, offers, wants = json.loads(text)
+        return Header(
             Call(str(op), str(phase)),
             bool(busy),
-            [_offer(*offer) for offer in offers],
-            [Want(tuple(answers), via, bool(grad_enabled)) for answers, via, grad_enabled in wants],
-            bool(static),
-            moved,
+            int(max_bytes),
+            tuple(_offer(*offer) for offer in offers),
+            tuple(Want(*_route(answers, via), bool(grad_enabled)) for answers, via, grad_enabled in wants),
         )
-    except (TypeError, RecursionError) as error:
+    except (TypeError, OverflowError, RecursionError) as error:
         raise ValueError(str(error)) from error
-    if (size := len(carried(frame))) and size != sum(offer.nbytes for offer in header.offers):
-        raise ValueError("its data and its tensors differ in size")
-    return header
 
 
-def _offer(shape: Any, specs: list[Any], answers: list[int], via: int | None) -> Offer:
+def _route(answers: list[Any], via: Any) -> tuple[tuple[int, ...], int | None]:
+    return tuple(map(int, answers)), None if via is None else int(via)
+
+
+def _offer(structure: str, specs: list[Any], answers: list[Any], via: Any) -> Offer:
     leaves = itertools.count()
-    tree.unflatten(shape, leaves)
+    tree.unflatten(structure, leaves)
     if next(leaves) != len(specs):
         raise ValueError("its structure and its tensors differ in number")
-    return Offer(shape, [_spec(*spec) for spec in specs], tuple(answers), via)
+    return Offer(structure, tuple(_spec(*spec) for spec in specs), *_route(answers, via))
 
 
 def _spec(dtype: str, shape: list[int], device_type: str, wants_grad: bool) -> Spec:

@@ -6,7 +6,7 @@ import torch
 
 import gradlight as gl
 
-SHAPES = [(), (0,), (3,), (2, 4), (3, 1, 2), (20, 15)]  # the last is too large to ride along with a header
+SHAPES = [(), (0,), (3,), (2, 4), (3, 1, 2), (20, 15)]
 
 
 def program(seed, size):
@@ -97,10 +97,10 @@ def forward(seed, scope, state):
     return loss_of(seed, rank, state)
 
 
-def on_rank(seed, group=None, device="cpu", static=False, values=None):
+def on_rank(seed, group=None, device="cpu"):
     """The gradient by backward, the same by scope.grad, and the second-order one."""
-    with gl.cross_rank(group, timeout=60, static=static) as scope:
-        leaf = start(seed if values is None else values, scope.rank, device)
+    with gl.cross_rank(group, timeout=60) as scope:
+        leaf = start(seed, scope.rank, device)
         scope.join(forward(seed, scope, leaf)).backward()
         zero = torch.zeros_like(leaf)
         plain, leaf.grad = zero if leaf.grad is None else leaf.grad, None

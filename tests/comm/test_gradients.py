@@ -1,13 +1,12 @@
 import gc
 import weakref
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import gradlight as gl
-from gradlight.comm import wire
+from gradlight.comm import mailbox, payload
 from gradlight.comm.channel import channel_of
 from tests.comm import nccl_model, programs
 from tests.ranks import on_ranks
@@ -39,24 +38,15 @@ def test_random_programs_cannot_deadlock_nccl(size):
     assert min(map(len, logs)) > 100 and nccl_model.problem(logs) is None
 
 
-def _run_static(rank, seeds):
-    results = []
-    with nccl_model.recording() as log:
-        for seed in seeds:
-            group = dist.new_group()
-            programs.on_rank(seed, group, static=True, values=seed + 1)
-            programs.on_rank(seed + 1, group)  # ordinary scopes may come between
-            with mock.patch.object(wire, "pack", side_effect=AssertionError("a repeat must not send a header")):
-                programs.on_rank(seed, group, static=True, values=seed + 2)
-                results.append(programs.on_rank(seed, group, static=True))
-    return results, log
+def _run_otherwise(rank, seeds, inline_bytes, fixed_bytes):
+    payload.MAX_INLINE_BYTES, mailbox.FIXED_BYTES = inline_bytes, fixed_bytes
+    return _echo(rank) and _run(rank, seeds)
 
 
-@pytest.mark.exhaustive
-def test_static_scopes_repeat_random_programs_without_headers_and_cannot_deadlock_nccl():
-    results, logs = zip(*on_ranks(4, _run_static, range(20)), strict=True)
-    programs.assert_match(range(20), results)
-    assert min(map(len, logs)) > 100 and nccl_model.problem(logs) is None
+@pytest.mark.parametrize(("inline_bytes", "fixed_bytes"), [(1000, 0), (1 << 20, 512)], ids=["separate", "fixed frames"])
+@pytest.mark.slow
+def test_data_outside_a_frame_and_frames_of_a_fixed_length_give_the_same(inline_bytes, fixed_bytes):
+    programs.assert_match(range(12), on_ranks(3, _run_otherwise, range(12), inline_bytes, fixed_bytes))
 
 
 def _planted(rank, fault):
@@ -113,9 +103,10 @@ def _values():
         ),
         None,
         torch.nn.utils.rnn.pack_sequence([x[0].float()]),
-        [z.conj().repeat(40, 1, 1), x.bool().repeat(300, 1, 1)[..., 1:]],  # too large to ride along
+        [z.conj().repeat(40, 1, 1), x.bool().repeat(300, 1, 1)[..., 1:]],
         ([], {}, {"a": [x, None], 3: (x.double(),)}),
-        [x[0, 0] + index for index in range(300)],  # its description does not fit in one frame
+        [x[0, 0] + index for index in range(300)],
+        [torch.arange(600_000).view(2, -1).T, x[:0], z.conj()],  # too large for a frame
     ]
 
 
@@ -137,7 +128,7 @@ def _modes(rank):
     results = {}
     weight = torch.full((2, 2), rank + 1.0, requires_grad=True)
     with gl.cross_rank(timeout=60) as scope:
-        for mode in (torch.no_grad, torch.inference_mode):
+        for mode in (torch.inference_mode, torch.no_grad):
             with mode():
                 assert not gl.ring_shift(weight).requires_grad
         with torch.autocast("cpu", torch.bfloat16):

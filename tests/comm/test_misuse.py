@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import gradlight as gl
-from gradlight.comm import wire
+from gradlight.comm import mailbox, wire
 from tests.ranks import on_ranks
 
 CASES = {}
@@ -121,78 +121,58 @@ def no_retry_after_a_failure(rank, scope, x):
     gl.ring_shift(x)
 
 
-@case(
-    "send to rank 1 timed out",
-    "recv from rank 0 failed in forward: the message has 12000 bytes, and the limit is 8",
-    timeout=1,
-)
+@case(*["failed in forward: the message has 12000 bytes, and the limit is 8"] * 2)
 def past_the_receivers_limit(rank, scope, x):
-    with gl.cross_rank(scope.group, 1, max_bytes=8 if rank else 1 << 20):
+    with gl.cross_rank(scope.group, scope.timeout, max_bytes=8 if rank else 1 << 20):
         pass_on(rank, x.repeat(1000))
+
+
+def pass_on_claiming(rank, x, shape):
+    """The header gives another shape than the tensor's."""
+
+    def pack(*arguments, real=wire.pack):
+        return real(*arguments).replace(f"[{len(x)}]".encode(), shape.encode())
+
+    with mock.patch.object(wire, "pack", pack):
+        pass_on(rank, x)
 
 
 @case("send to rank 1 timed out", "recv from rank 0 failed in forward: the message has 4398046511104 bytes", timeout=1)
 def a_header_that_claims_terabytes(rank, scope, x):
-    with mock.patch.object(wire, "_encode", lambda header: json.dumps(header).replace("[3000]", f"[{1 << 40}]")):
-        pass_on(rank, x.repeat(1000))
+    pass_on_claiming(rank, x.repeat(1 << 18), f"[{1 << 40}]")
 
 
-@case("send to rank 1 timed out", "recv from rank 0 failed in forward: the peer's header is malformed", timeout=1)
+@case(None, "recv from rank 0 failed in forward: the peer's header is malformed: .* is not a shape")
 def a_malformed_header(rank, scope, x):
-    with mock.patch.object(wire, "_encode", lambda header: json.dumps(header).replace("[3000]", "[-3]")):
-        pass_on(rank, x.repeat(1000))
+    pass_on_claiming(rank, x, "[-3]")
 
 
 @case(None, "recv from rank 0 failed in forward: the peer's header is malformed: its data and its tensors differ")
-def a_header_that_claims_more_than_rode_along(rank, scope, x):
-    with mock.patch.object(wire, "_encode", lambda header: json.dumps(header).replace("[3]", "[9]")):
+def a_header_that_claims_more_than_came_with_it(rank, scope, x):
+    pass_on_claiming(rank, x, "[9]")
+
+
+@case(*["failed in forward: the peer's header is malformed: it is not from this version"] * 2)
+def another_version(rank, scope, x):
+    with mock.patch.object(mailbox, "_VERSION", rank):
         pass_on(rank, x)
 
 
-def static_step(rank, scope, x, static=True, backward=True):
-    with gl.cross_rank(scope.group, scope.timeout, static=static) as inner:
-        loss = inner.join(pass_on(rank, x.detach().requires_grad_()))
-    return loss.backward() if backward else loss
+@case(*["malformed: it claims 4294967... bytes"] * 2)
+def a_frame_that_claims_gigabytes(rank, scope, x):
+    real = mailbox._PREFIX
+    prefix = mock.Mock(wraps=real, size=real.size, pack=lambda *fields: real.pack(*fields[:3], 2**32 - 1))
+    with mock.patch.object(mailbox, "_PREFIX", prefix):
+        pass_on(rank, x)
 
 
-@case(*["in forward: the ranks differ in their static scopes"] * 2)
-def static_on_one_rank(rank, scope, x):
-    static_step(rank, scope, x, static=rank == 0)
-
-
-@case(
-    r"this is send to rank 1 in forward of torch.float32\[2\], where the first static scope had .*float32\[3\]",
-    "recv from rank 0 timed out",
-    timeout=1,
-)
-def static_with_another_shape(rank, scope, x):
-    static_step(rank, scope, x)
-    static_step(rank, scope, x[:2])
-
-
-@case("send to rank 1 timed out .* in backward", "before this one left out recv from rank 0 in backward", timeout=1)
-def static_skips_backward(rank, scope, x):
-    for step in range(3):
-        static_step(rank, scope, x, backward=(rank, step) != (1, 1))
-
-
-@case(*["in backward: a newer static scope has opened"] * 2)
-def static_scopes_overlap(rank, scope, x):
-    losses = [static_step(rank, scope, x, backward=False) for _ in range(2)]
-    losses[0].backward()
-
-
-@case(*["in forward: the ranks differ in their static scopes"] * 2)
-def static_repeat_on_one_rank_that_does_not_block(rank, scope, x):
-    for _ in range(1 + rank):  # on NCCL no repeat blocks the host; here an empty one does not
-        static_step(rank, scope, x[:0])
-    pass_on(rank, x)
-
-
-def _misuse(rank):
+def _misuse(rank, healthy_steps):
     outcomes = {}
     for name, (function, _, timeout) in CASES.items():
         group, x = dist.new_group(), torch.ones(3, requires_grad=True)
+        for _ in range(healthy_steps):
+            with gl.cross_rank(group, 60) as scope:
+                scope.join(pass_on(rank, torch.ones(3, requires_grad=True))).backward()
         dist.barrier()
         try:
             with gl.cross_rank(group, timeout) as scope:
@@ -205,9 +185,9 @@ def _misuse(rank):
     return outcomes
 
 
-@pytest.fixture(scope="module")
-def outcomes():
-    return on_ranks(2, _misuse)
+@pytest.fixture(scope="module", params=[3, pytest.param(0, marks=pytest.mark.exhaustive)], ids=["mid-run", "first"])
+def outcomes(request):
+    return on_ranks(2, _misuse, request.param)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -275,6 +255,24 @@ def test_a_dead_peer_is_noticed_long_before_the_timeout(phase):
     )
 
 
+def _leaves(rank):
+    """Rank 1 closes the group but lives on, and still holds its scope."""
+    group = dist.new_group()
+    with gl.cross_rank(group, timeout=100) as scope:
+        gl.ring_shift(torch.ones(1))
+        if rank == 0:
+            with pytest.raises(gl.CommError, match="has exited or given up"):
+                gl.recv(1)
+    dist.destroy_process_group(group)
+    del group
+    dist.barrier()
+    return scope.rank
+
+
+def test_destroying_a_group_closes_its_connections():
+    assert on_ranks(2, _leaves, deadline=50) == [0, 1]
+
+
 def _routes_disagree(rank):
     x = torch.ones(1, requires_grad=True)
     with gl.cross_rank(timeout=30), pytest.raises(gl.CommError, match="grad_from=2 but rank 1 has grad_to=None"):
@@ -295,20 +293,11 @@ JSON = st.recursive(
 )
 
 
-@given(JSON, JSON, JSON, JSON)
-def test_any_header_is_either_valid_or_a_value_error(tree, dtype, shape, answers):
-    text = [["send", "forward"], False, [[tree, [[dtype, shape, "cpu", False]], answers, None]], [], False, 0]
+@given(JSON, JSON, JSON, JSON, JSON)
+def test_any_header_is_either_valid_or_a_value_error(tree, dtype, shape, answers, via):
+    offer = [json.dumps(tree), [[dtype, shape, "cpu", False]], answers, via]
     try:
-        (offer,) = wire.unpack(*wire.pack(text)).offers
+        header, _ = wire.unpack(json.dumps([["send", "forward"], False, 8, [offer], []]).encode() + b"\n0")
     except ValueError:
         return
-    assert offer.nbytes == torch.empty(shape, dtype=torch.int8, device="meta").numel()
-
-
-def test_a_frame_from_something_else_is_refused():
-    with pytest.raises(ValueError, match="not from this version"):
-        wire.overflow(bytearray(wire.FRAME_BYTES))
-    frame, _ = wire.pack([])
-    frame[8:12] = b"\xff" * 4
-    with pytest.raises(ValueError, match="claims 4294967295 bytes"):
-        wire.overflow(frame)
+    assert header.offers[0].nbytes == torch.empty(shape, dtype=torch.int8, device="meta").numel()
