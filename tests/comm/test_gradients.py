@@ -4,6 +4,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
 
 import gradlight as gl
 from gradlight.comm import mailbox, payload
@@ -122,6 +123,17 @@ def _echo(rank, device="cpu"):
 
 def test_any_dtype_shape_and_nesting_arrives_as_it_was():
     assert on_ranks(2, _echo) == [True, True]
+
+
+def _wrapped(rank):
+    x = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
+    assert type(x) is not torch.Tensor and not x.data_ptr()
+    with gl.cross_rank(timeout=60):
+        return gl.ring_shift(x).tolist()
+
+
+def test_a_subclass_that_wraps_its_memory_sends_its_values():
+    assert on_ranks(2, _wrapped) == [[2, 2]] * 2
 
 
 def _modes(rank):
