@@ -108,7 +108,7 @@ class _Transfer:
     def prepare(self, pair: _Pair) -> _Frame:
         offers, wants = tuple([m.offer for m in pair.sends]), tuple([m.want for m in pair.recvs])
         pair.mine = wire.Header(self.call, len(self.pairs) > 1, self.route.max_bytes, offers, wants)
-        pair.serials = [message.answered for message in (*pair.sends, *pair.recvs)]
+        pair.serials = [m.answered for m in pair.sends] + [m.answered for m in pair.recvs]
         try:
             header = wire.pack(pair.mine, pair.serials)
         except ValueError as error:

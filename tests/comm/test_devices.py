@@ -1,5 +1,6 @@
 """Which GPU a rank uses, and when it makes a communicator. torch's answers about its GPUs are made up here."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -9,6 +10,8 @@ import torch.distributed as dist
 import gradlight as gl
 from gradlight.comm import channel, grid, wire
 from tests.ranks import on_ranks
+from tests.training.harness import trainer, weights
+from tests.training.helpers import Any, ones
 
 
 @pytest.mark.parametrize(
@@ -34,16 +37,25 @@ def test_a_ranks_device_does_not_depend_on_set_device(monkeypatch, bound, curren
     assert channel.own_device(bound and torch.device("cuda", bound)) == torch.device("cuda", expected)
 
 
-def _steps(rank, stages, first_send):
-    """The steps after which the group changed, and what was received. Only ranks 0 and 1 ever send."""
-    as_from_a_gpu = mock.patch.object(
-        wire, "_spec_of", lambda *a, of=wire._spec_of: of(*a)._replace(device_type="cuda")
-    )
+@contextlib.contextmanager
+def as_on_nccl():
+    """The grid takes the default group for NCCL's, and every tensor says that it comes from a GPU."""
+
+    def spec_of(*arguments, real=wire._spec_of):
+        return real(*arguments)._replace(device_type="cuda")
+
     with (
-        as_from_a_gpu,
+        mock.patch.object(wire, "_spec_of", spec_of),
+        mock.patch.object(channel, "own_device", return_value=channel.HOST),
         mock.patch.object(grid, "uses_nccl", return_value=True),
         mock.patch.object(grid, "ASK_EVERY", 4),
     ):
+        yield
+
+
+def _steps(rank, stages, first_send):
+    """The steps after which the group changed, and what was received. Only ranks 0 and 1 ever send."""
+    with as_on_nccl():
         layout, changes, received = grid.Grid(stages, 60), [], []
         for step in range(12):  # the first two are validation's
             group = layout.ops_group
@@ -65,3 +77,22 @@ def test_a_grid_makes_a_communicator_for_a_modules_sends_only_once_there_are_som
     for rank, outcomes in enumerate(on_ranks(4, _cases)):
         assert [changes for changes, _ in outcomes] == [[], [], [0], [2], [6]]
         assert outcomes[-1][1] == (list(range(3, 12)) if rank < 2 else [])
+
+
+def _fit(rank):
+    results = []
+    for setting in (contextlib.nullcontext, as_on_nccl):
+        torch.manual_seed(0)
+        model = Any(lambda m, x: (gl.ring_shift(m.a(x + rank)) * m.a(x)).sum(), a=torch.nn.Linear(2, 2))
+        strategy = gl.GridStrategy(timeout=60)
+        with setting():
+            trainer(None, strategy=strategy).fit(model, ones(6))
+        results.append(weights(model))
+    return *results, strategy._grid._may_need_nccl
+
+
+@pytest.mark.slow
+def test_training_is_the_same_when_the_group_changes_between_a_forward_and_its_backward():
+    for plain, changed, still_on_gloo in on_ranks(2, _fit):
+        torch.testing.assert_close(changed, plain, rtol=0, atol=0)
+        assert not still_on_gloo
