@@ -42,6 +42,8 @@ class ScopedDDP(DDPStrategy):
                 yield self._scope
             finally:
                 self._scope = None
+        if self._grid and self.lightning_module:
+            self._grid.after_step(self.lightning_module.trainer.training)
 
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         module = self.lightning_module
