@@ -12,7 +12,7 @@ test: lint
 quick: lint
 	$(BIN)/python -m pytest -m "not slow and not exhaustive" $(ARGS)
 
-exhaustive: .venv/.dev
+exhaustive: .venv/.frameworks
 	$(BIN)/python -m pytest -m exhaustive $(ARGS)
 
 lint: .venv/.dev
@@ -40,6 +40,13 @@ PIP = ($(BIN)/python -m pip --version || $(BIN)/python -m ensurepip) >/dev/null 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(PIP) install -e ".[dev]"
 	touch $@ .venv/.runtime
+
+# Only the exhaustive tests use these. The constraints keep pip from replacing what `make test` ran on.
+# DeepSpeed comes as source, and its setup.py imports torch. It is pinned because gradlight reads its private state.
+.venv/.frameworks: .venv/.dev Makefile
+	$(PIP) freeze | grep -E '^(accelerate|lightning|torch|transformers)==' > .venv/constraints.txt
+	export DS_ACCELERATOR=cpu DS_BUILD_OPS=0; $(PIP) install -c .venv/constraints.txt --no-build-isolation deepspeed==0.20.3 optuna trl
+	touch $@
 
 .venv/.bench: pyproject.toml | $(BIN)/python
 	$(PIP) install -e ".[bench]"

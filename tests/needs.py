@@ -1,5 +1,6 @@
 """Tools that a contributor may lack, but CI may not."""
 
+import importlib.util
 import os
 
 import pytest
@@ -10,6 +11,11 @@ def need(found, what):
         assert not os.environ.get("CI"), f"CI must have {what}"
         pytest.skip(f"needs {what}")
     return found
+
+
+def installed(package):
+    """It is not imported. `make exhaustive` installs those that the `dev` extra leaves out."""
+    need(importlib.util.find_spec(package), package)
 
 
 def pretrained(name):

@@ -4,6 +4,7 @@ import argparse
 import builtins
 import contextlib
 import os
+import shlex
 import sys
 import time
 import types
@@ -62,14 +63,12 @@ def _hide_our_frames(error: BaseException) -> None:
     sys.excepthook = lambda kind, value, _: show(kind, value.with_traceback(trace), trace)
 
 
-def _report(folders: list[str]) -> None:
+def _report(folder: str) -> None:
     from gradlight.cli.report import show_if_any
 
-    for folder in dict.fromkeys(folders):
-        # Nothing that goes wrong here may change the script's exit status.
-        with contextlib.suppress(OSError, ValueError), contextlib.redirect_stdout(sys.stderr):
-            show_if_any(folder)
-            say(f"for more, run `gradlight report {folder}` or `tensorboard --logdir {folder}`")
+    with contextlib.redirect_stdout(sys.stderr):
+        show_if_any(folder)
+    say(f"for more, run `gradlight report {shlex.quote(folder)}` or `tensorboard --logdir {shlex.quote(folder)}`")
 
 
 def main(arguments: list[str]) -> int:
@@ -92,6 +91,7 @@ def main(arguments: list[str]) -> int:
     finally:
         if os.getpid() == process:  # a child that the script forked may leave this way too
             watcher.close(failure)
-            if rank() == 0:
-                _report([*request.folders, *watcher.written])
+            for folder in dict.fromkeys([*request.folders, *watcher.written]) if rank() == 0 else ():
+                with contextlib.suppress(Exception):  # the exit status is the script's
+                    _report(folder)
     return 0

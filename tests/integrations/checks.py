@@ -99,3 +99,18 @@ def train_on_probabilities(loop, replicas, folder, shard=None):
 
     _, run = loop(Job(Setup(replicas=replicas, epochs=1), folder, {}, loss, shard=shard))
     return [each.kind for each in run.findings]
+
+
+def columns(loop, cases, folder):
+    """On one of two ranks. Each case is a sharding and a setup, and the first one's sharding serves for the rest."""
+    weights = [train_twice(loop, setup, folder / str(at), shard) for at, (shard, setup) in enumerate(cases)]
+    guarded = train_past_a_bad_batch(loop, 2, folder / "bad", cases[0][0])
+    return weights, guarded, train_on_probabilities(loop, 2, folder / "softmax", cases[0][0])
+
+
+def assert_columns(loop, cases, folder, ranks, unwritten=()):
+    weights, guarded, kinds = zip(*ranks, strict=True)
+    for at, ((_, setup), *own) in enumerate(zip(cases, *weights, strict=True)):
+        assert_as_the_oracle(loop, setup, folder / str(at), own, unwritten)
+    assert_skipped_and_replayed(loop, guarded)
+    assert kinds == (["double_activation"],) * 2

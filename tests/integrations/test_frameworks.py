@@ -14,7 +14,10 @@ ALONE = [
     Setup("16-mixed", "fused"),
     Setup("bf16-mixed", "adam", checkpoint="plain"),
 ]
-DDP = [Setup(replicas=2, accumulate=2, clip="norm"), Setup("16-mixed", "adam", replicas=2, checkpoint="plain")]
+DDP = [
+    (None, Setup(replicas=2, accumulate=2, clip="norm")),
+    (None, Setup("16-mixed", "adam", replicas=2, checkpoint="plain")),
+]
 
 
 def name(value):
@@ -33,14 +36,8 @@ def test_one_process_gives_the_oracles_numbers(loop, setup, tmp_path):
     checks.assert_as_the_oracle(loop, setup, tmp_path, [checks.train_twice(loop, setup, tmp_path)])
 
 
-def _all_columns(loop, folder):
-    weights = [checks.train_twice(loop, setup, folder / str(setup)) for setup in DDP]
-    guarded = checks.train_past_a_bad_batch(loop, 2, folder / "bad")
-    return weights, guarded, checks.train_on_probabilities(loop, 2, folder / "softmax")
-
-
 def _all_loops(rank, folder):
-    return {loop: _all_columns(loop, folder / name(loop)) for loop in LOOPS}
+    return {loop: checks.columns(loop, DDP, folder / name(loop)) for loop in LOOPS}
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +50,7 @@ def trained(tmp_path_factory):
 @pytest.mark.parametrize("loop", LOOPS, ids=name)
 def test_two_ranks_monitor_tap_diagnose_guard_and_replay(loop, trained):
     folder, results = trained
-    weights, guarded, kinds = zip(*(own[loop] for own in results), strict=True)
-    for setup, *ranks in zip(DDP, *weights, strict=True):
-        checks.assert_as_the_oracle(loop, setup, folder / name(loop) / str(setup), ranks)
-    checks.assert_skipped_and_replayed(loop, guarded)
-    assert kinds == (["double_activation"],) * 2
+    checks.assert_columns(loop, DDP, folder / name(loop), [own[loop] for own in results])
 
 
 @pytest.mark.parametrize("kind", ["GradientMonitor", "GradientGuard"])

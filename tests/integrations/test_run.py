@@ -8,6 +8,8 @@ import functools
 import gc
 import io
 import os
+import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -17,9 +19,10 @@ import pytest
 
 import gradlight as gl
 from gradlight.cli.main import main
-from tests.cli.program import ROOT, started
+from tests.cli.program import ROOT, started, wait_for_steps
 from tests.integrations.checks import diagnosis
-from tests.ranks import as_under_torchrun
+from tests.needs import installed
+from tests.ranks import as_under_torchrun, free_port
 
 HEAD = """
 import os, random, sys
@@ -114,6 +117,80 @@ def test_it_finds_the_scaler_guards_taps_and_prints_the_findings(tmp_path):
     (incident,) = (tmp_path / "logs/incidents").iterdir()
     report = gl.replay(incident, namespace["mlp"](), step=lambda model, batch: model(batch).square().mean())
     assert incident.name == "step_000004_nonfinite_loss" and report.origin.phase == "batch"
+
+
+@pytest.mark.slow
+def test_the_guard_skips_a_bad_step_even_the_first(tmp_path):
+    body = """
+        net = mlp()
+        optimizer = torch.optim.AdamW(net.parameters())
+        for step in range(4):
+            optimizer.zero_grad()
+            before = net[0].weight.clone()
+            (net(torch.randn(5, 4)) * (step % 2)).abs().sqrt().mean().backward()
+            optimizer.step()
+            assert torch.equal(before, net[0].weight) == (step % 2 == 0) and net[0].weight.isfinite().all()
+    """
+    _, said = run(tmp_path, body, "--guard")
+    incidents = sorted(path.name for path in (tmp_path / "logs/incidents").iterdir())
+    assert incidents == [f"step_00000{step}_nonfinite_gradient" for step in (0, 2)] and "\nnonfinite: " in said
+
+
+@pytest.mark.slow
+def test_the_scripts_log_and_the_models_that_it_exports_hold_nothing_of_gradlight(tmp_path):
+    body = """
+        import copy, logging, pickle
+        logging.basicConfig(filename="own.log", level=logging.DEBUG, force=True)
+        model = mlp()
+        optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+        for step in range(3):
+            train(model, optimizer, 1)
+            assert b"gradlight" not in pickle.dumps(model)
+            torch.jit.script(model), torch.jit.script(copy.deepcopy(model))
+    """
+    _, said = run(tmp_path, body, "--guard", "--taps=0")
+    assert "gradlight: not_optimized" in said and (tmp_path / "own.log").read_text() == ""
+    assert gl.read(tmp_path / "logs")["tap_norm/0"][0].tolist() == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_script_that_resumes_goes_on_from_its_optimizers_count(tmp_path):
+    body = """
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        for p in model.parameters():
+            optimizer.state[p] = {"step": torch.tensor(70.0), "exp_avg": p.detach() * 0, "exp_avg_sq": p.detach() * 0}
+        train(model, optimizer)
+    """
+    assert_norms(tmp_path / "logs", run(tmp_path, body)[0], first=70)
+
+
+@pytest.mark.slow
+def test_a_step_with_a_closure_keeps_its_number(tmp_path):
+    body = """
+        model, data = nn.Linear(4, 2), torch.randn(5, 4)
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(data).square().mean()).backward()
+            return loss
+        for step in range(3):
+            true = torch.autograd.grad(model(data).square().mean(), [model.weight, model.bias])
+            print("norm", float(nn.utils.get_total_norm(true)))
+            optimizer.step(closure)
+    """
+    assert_norms(tmp_path / "logs", run(tmp_path, body)[0][1:], first=1)
+
+
+@pytest.mark.slow
+def test_it_goes_on_unwatched_if_gradlight_cannot_be_imported(tmp_path):
+    body = """
+        sys.modules["gradlight.integrations.script.own_loop"] = None
+        model = mlp()
+        train(model, torch.optim.SGD(model.parameters(), 0.1))
+    """
+    norms, said = run(tmp_path, body)
+    assert len(norms) == 6 and said.count("gradlight:") == 1 and "unwatched: ModuleNotFoundError" in said
 
 
 @pytest.mark.slow
@@ -243,6 +320,62 @@ def test_a_hugging_face_trainer_gets_the_callback(tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_each_trial_of_a_search_has_its_own_folder(tmp_path):
+    installed("optuna")
+    body = """
+        from tests.integrations.test_transformers import search
+        for norm in search("out"):
+            print("norm", norm)
+    """
+    first, second = run(tmp_path, body)[0]
+    assert_norms(tmp_path / "logs/trial_0", [first], first=1)
+    assert_norms(tmp_path / "logs/trial_1", [second], first=1)
+
+
+WRAPPED = {
+    "accelerate": """
+        from accelerate import Accelerator
+        accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), mlp()
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        for step in range(6):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(torch.randn(5, 4)).square().mean())
+                if accelerator.sync_gradients:
+                    print("norm", float(accelerator.clip_grad_norm_(model.parameters(), 0.1)))
+                optimizer.step(), optimizer.zero_grad()
+    """,
+    "lightning": """
+        from lightning.fabric import Fabric
+        fabric, model = Fabric(accelerator="cpu", devices=2), mlp()
+        fabric.launch()
+        model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+        for step in range(3):
+            fabric.backward(model(torch.randn(5, 4)).square().mean())
+            print("norm", float(fabric.clip_gradients(model, optimizer, max_norm=0.1)))
+            optimizer.step(), optimizer.zero_grad()
+    """,
+    "deepspeed": """
+        from tests.integrations import test_sharding
+        test_sharding.join_ranks(deepspeed=True)
+        engine, _ = test_sharding.small_engine(2, gradient_clipping=0.1)
+        for step in range(3):
+            engine.backward(engine(torch.randn(5, 3)).square().mean())
+            engine.step()
+            print("norm", float(engine.get_global_grad_norm()))
+    """,
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("library", WRAPPED)
+def test_a_loop_under_a_library_has_that_librarys_norm(tmp_path, library):
+    installed(library)
+    norms, _ = run(tmp_path, WRAPPED[library], "--guard", ranks=2)
+    assert len(norms) == 3
+    assert_norms(tmp_path / "logs", norms)
+
+
+@pytest.mark.exhaustive
 def test_ddp_under_compile_has_its_taps(tmp_path):
     body = """
         torch.distributed.init_process_group("gloo")
@@ -355,3 +488,36 @@ def test_the_ranks_that_lightning_starts_are_watched_too(tmp_path):
         assert process.wait(200) == 0, process.output()
         assert process.output().count("Logging to") == 1
     assert gl.read(tmp_path / "gradlight_logs")["tap_norm/net.3"][0].tolist() == [0]
+
+
+@pytest.mark.exhaustive
+def test_under_the_real_torchrun(tmp_path):
+    body = """
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(mlp())
+        train(model, torch.optim.SGD(model.parameters(), 0.1), 1)
+        torch.distributed.destroy_process_group()
+    """
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    with started(*torchrun, "-m", "gradlight", "run", "--guard", write(tmp_path, body), cwd=tmp_path) as process:
+        assert process.wait(200) == 0, process.output()
+        assert process.output().count("Logging to") == process.output().count("No findings") == 1
+        assert_norms(tmp_path / "gradlight_logs", [float(re.search(r"norm (\d\.\d{6})", process.output())[1])])
+
+
+@pytest.mark.exhaustive
+def test_a_signal_in_the_middle_of_training_reaches_the_scripts_handler(tmp_path):
+    body = """
+        import signal, time
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        while True:
+            train(model, optimizer, 1)
+            time.sleep(0.05)
+    """
+    words = ["-m", "gradlight", "run", "--logdir=logs", "--every=1", "--guard", write(tmp_path, body)]
+    with started(*words, cwd=tmp_path) as process:
+        wait_for_steps(tmp_path / "logs", process, 2)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(100) == 7 and "Gradient norms in steps 0 to" in process.output(), process.output()

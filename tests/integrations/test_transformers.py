@@ -11,7 +11,7 @@ import transformers
 
 import gradlight as gl
 from tests.integrations import checks, loops
-from tests.needs import pretrained
+from tests.needs import installed, pretrained
 from tests.training.harness import Setup
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|pin_memory)")
@@ -139,15 +139,51 @@ def test_without_transformers_it_gives_the_install_command():
     assert "Run: pip install transformers" in done.stderr.splitlines()[-1]
 
 
+def test_an_optimizer_that_steps_in_backward_is_refused(tmp_path):
+    trainer = trainer_of(language_model(), tmp_path, gl.TransformersCallback())
+    trainer.optimizer = transformers.trainer_pt_utils.LayerWiseDummyOptimizer({})
+    with pytest.raises(ValueError, match="LayerWiseDummyOptimizer updates the weights in backward"):
+        trainer.train()
+
+
+def search(folder, *callbacks):
+    """Two trials. Returns the norm of each one's first update, as the Trainer logged it."""
+    norms = []
+
+    class Note(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            norms.extend([logs["grad_norm"]] if "grad_norm" in logs else [])
+
+    trainer = trainer_of(language_model(), folder, *callbacks, Note(), max_steps=1, logging_steps=1)
+    trainer.model_init, trainer.eval_dataset = language_model, trainer.train_dataset
+    trainer.hyperparameter_search(lambda trial: {"seed": trial.number}, n_trials=2, backend="optuna")
+    return norms
+
+
 @pytest.mark.exhaustive
-def test_a_pretrained_model_under_a_subclass_of_the_trainer(tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    (tmp_path / "sums.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(16)))
-    texts = datasets.Dataset.from_text(str(tmp_path / "sums.txt"), cache_dir=str(tmp_path / "cache"))
+def test_each_trial_of_a_search_has_its_own_folder(tmp_path):
+    installed("optuna")
+    norms = search(tmp_path, gl.TransformersCallback())
+    found = [gl.read(tmp_path / f"gradlight/trial_{trial}")["overview/grad_norm"][1].item() for trial in range(2)]
+    assert found == pytest.approx(norms, rel=1e-4) and norms[0] != norms[1]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("adapters", [False, True])
+def test_a_pretrained_model_under_a_subclass_of_the_trainer(tmp_path, adapters):
+    installed("trl"), installed("datasets")
+    import datasets
+    import peft
+    import trl
+
+    texts = datasets.Dataset.from_dict({"text": [f"{n} and {n} make {2 * n}." for n in range(16)]})
     options = {"max_steps": 4, "logging_steps": 2, "per_device_train_batch_size": 2, "save_strategy": "no"}
     config = trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **options)
-    callback = gl.TransformersCallback(guard=True, taps="transformer.h.*")
-    trainer = trl.SFTTrainer(pretrained("distilbert/distilgpt2"), config, train_dataset=texts, callbacks=[callback])
+    callback = gl.TransformersCallback(guard=True, taps="*transformer.h.*")
+    lora = peft.LoraConfig(r=2, fan_in_fan_out=True, task_type="CAUSAL_LM") if adapters else None
+    model = pretrained("distilbert/distilgpt2")
+    trainer = trl.SFTTrainer(model, config, train_dataset=texts, callbacks=[callback], peft_config=lora)
     trainer.train()
     assert_as_the_trainer_logged(trainer)
+    assert list(callback.latest.params) == [name for name, p in trainer.model.named_parameters() if p.requires_grad]
     assert len(callback.latest.taps) == 6 and callback.findings == callback.incidents == []

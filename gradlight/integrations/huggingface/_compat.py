@@ -14,3 +14,8 @@ else:
 def outermost_step_method(trainer: Any) -> str:
     """The name of the method that covers most of training, among those first called after `on_train_begin`."""
     return "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
+
+
+def checkpoint_folder(trainer: Any) -> str:
+    """`output_dir` or, in a hyperparameter search, this trial's own folder below it."""
+    return str(trainer._get_output_dir(trainer._trial))

@@ -11,7 +11,7 @@ from typing import Any
 from gradlight.diagnosis.base import Finding
 from gradlight.engine.patching import wrapped_method
 from gradlight.guard.incident import Incident
-from gradlight.integrations.huggingface._compat import TrainerCallback, outermost_step_method
+from gradlight.integrations.huggingface._compat import TrainerCallback, checkpoint_folder, outermost_step_method
 from gradlight.integrations.huggingface.loop import TrainerLoop
 from gradlight.integrations.kinds import is_a
 from gradlight.integrations.plain.watch import EVERY_N_STEPS, Watch, checked_options, checked_policy
@@ -42,9 +42,10 @@ class TransformersCallback(TrainerCallback):
         self._policy = checked_policy(guard)
         self._options = checked_options(monitor_options, "gl.TransformersCallback", options)
         self._logdir = None if logdir is None else os.fspath(logdir)
+        self._checkpoints = ""
         self._run: Watch | None = None
         self._loop: TrainerLoop | None = None
-        self._patches, self._trials = contextlib.ExitStack(), 0
+        self._patches = contextlib.ExitStack()
         self._results: tuple[StepRecord, list[Finding], list[Incident]] = (StepRecord(-1, {}, {}), [], [])
         self.stop_reason: str | None = None
 
@@ -66,8 +67,9 @@ class TransformersCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._close(KeyboardInterrupt())  # an earlier `train` may have been interrupted where nothing noticed
         trainer, logdir = _calling_trainer(), self._logdir or f"{args.output_dir}/gradlight"
-        if state.is_hyper_param_search:
-            logdir, self._trials = f"{logdir}/trial_{self._trials}", self._trials + 1
+        self._checkpoints = checkpoint_folder(trainer)
+        if self._checkpoints != args.output_dir:  # a search may run each trial with a copy of this callback
+            logdir = f"{logdir}/trial_{os.path.basename(self._checkpoints).removeprefix('run-')}"
         self._loop, self.stop_reason = TrainerLoop(trainer, logdir), None
         self._run = run = Watch(self._loop, self._options, self._policy, int(state.logging_steps) or EVERY_N_STEPS)
         # No callback is told of a batch, or of an exception.
@@ -87,7 +89,7 @@ class TransformersCallback(TrainerCallback):
             if state.is_world_process_zero:
                 log.warning("gradlight: the weights are not finite, so step %d gets no checkpoint.", state.global_step)
         if stops and state.is_world_process_zero:
-            saved = f"The last good weights are in {args.output_dir}/checkpoint-{state.global_step}"
+            saved = f"The last good weights are in {self._checkpoints}/checkpoint-{state.global_step}"
             log.warning("gradlight: %s %s", self.stop_reason, saved if control.should_save else "")
 
     on_epoch_end = on_step_end

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from gradlight.integrations.kinds import Unsupported
 from gradlight.integrations.plain.loop import PlainLoop
 
 
@@ -16,8 +15,6 @@ class TrainerLoop(PlainLoop):
     counts_from = 1  # the Trainer logs an update under the number of updates done
 
     def __init__(self, trainer: Any, logdir: str) -> None:
-        if "lomo" in str(trainer.args.optim).lower():
-            raise Unsupported("LOMO updates the weights during backward, and keeps no gradients. Use another `optim`.")
         super().__init__(trainer.model_wrapped, trainer.optimizer, logdir, None, trainer.state.global_step)
         self._trainer = trainer
         self.stop_reason: str | None = None

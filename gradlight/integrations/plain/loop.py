@@ -13,13 +13,14 @@ from gradlight.engine.loop import Loop
 from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.units import enabled
 from gradlight.guard.incident import Incident
-from gradlight.integrations.kinds import Unsupported
+from gradlight.integrations.kinds import Unsupported, is_a
 from gradlight.integrations.plain.layout import find_spread
 from gradlight.integrations.plain.prepared import unprepared
 from gradlight.integrations.sharding.zero import ZeroPieces
 
 AUTOCAST = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
 _TRUE = {torch.float16: "16-true", torch.bfloat16: "bf16-true", torch.float64: "64-true"}
+_STEP_IN_BACKWARD = ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer")  # the last is for layer-wise GaLore and APOLLO
 
 
 class GuardStop(RuntimeError):
@@ -57,6 +58,10 @@ class PlainLoop(Loop):
         self._optimizers = [each.optimizer for each in self._prepared]
         if not self._optimizers or not all(hasattr(each, "param_groups") for each in self._optimizers):
             raise TypeError(f"optimizer must be an optimizer or a list of them, but got {optimizer!r:.80}.")
+        if fused := [type(each).__name__ for each in self._optimizers if is_a(each, *_STEP_IN_BACKWARD)]:
+            raise Unsupported(
+                f"{fused[0]} updates the weights in backward, and keeps no gradients. Choose another optimizer."
+            )
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise TypeError(f"scaler must be a GradScaler, but got {type(scaler).__name__}.")
         if type(first_step) is not int or first_step < 0:

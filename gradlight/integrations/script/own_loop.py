@@ -12,13 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from gradlight.autograd._compat import eager_only, in_backward
 from gradlight.engine.patching import replaced
 from gradlight.engine.safety import strict
-from gradlight.events.text import describe
 from gradlight.integrations.kinds import Unsupported
 from gradlight.integrations.plain.watch import Watch, watch
 from gradlight.integrations.script._compat import forget_compiled_code
@@ -47,17 +46,18 @@ class OwnLoop:
         self._next_steps: dict[str, int] = {}
         self._folder = self._said = ""
         self._starts = self.updates = 0
-        self.starting = self.gave_up = self._past_backward = False
+        self.starting = self._waits_for_step = False
 
     def note(self, made: object) -> None:
         """Of an optimizer or a scaler, which may still be under construction."""
         if isinstance(made, Optimizer):
             self._optimizers.append(weakref.ref(made))
-        if self._optimizers and self._triggers is None and not self.gave_up:
-            self._triggers, self._past_backward = contextlib.ExitStack(), False
+        if self._optimizers and self._triggers is None:
+            self._triggers, self._waits_for_step = contextlib.ExitStack(), False
             original = torch.autograd.backward
             backward = functools.wraps(original)(functools.partial(self._on_backward, original))
             self._triggers.enter_context(replaced(torch.autograd, "backward", backward))
+            self._triggers.enter_context(register_optimizer_step_pre_hook(self._before_step))
             self._step_hook = register_optimizer_step_post_hook(self._after_step)
 
     def close(self, error: BaseException | None = None) -> None:
@@ -77,14 +77,19 @@ class OwnLoop:
 
     @eager_only
     def _on_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._triggers is None or self._past_backward or in_backward() or os.getpid() != self._process:
+        if self._triggers is None or self._waits_for_step or in_backward() or os.getpid() != self._process:
             return original(*args, **kwargs)
-        self._past_backward = True
+        self._waits_for_step = True
         # In a pipeline one rank's backward begins only after another's has ended. They do meet at the step.
         if not all_ranks_come(f"backward {self._starts}", SECONDS_AT_BACKWARD):
             return original(*args, **kwargs)
         self._start(stepped=False)
         return torch.autograd.backward(*args, **kwargs)  # which is now the engine's
+
+    @eager_only
+    def _before_step(self, *_: Any) -> None:
+        """A closure runs backward inside a step, which it is then too late to follow."""
+        self._waits_for_step = True
 
     @eager_only
     def _after_step(self, *_: Any) -> None:
@@ -94,13 +99,14 @@ class OwnLoop:
         if all_ranks_come(f"step {self._starts}", SECONDS_AT_A_STEP):
             self._start(stepped=True)
         else:
-            self._give_up(f"not all ranks stepped an optimizer under `gradlight run` within {SECONDS_AT_A_STEP} s.")
+            self.close()
+            self._request.give_up(f"not all ranks stepped under `gradlight run` within {SECONDS_AT_A_STEP} s.")
 
     def _start(self, stepped: bool) -> None:
         self.close()
         self._starts += 1
         if self._starts > FREE_STARTS and self.updates < FREE_STARTS * self._starts:
-            self._give_up("it makes a new optimizer or scaler every few steps. Use gl.watch on the one that lasts.")
+            self._request.give_up("it makes a new optimizer or scaler every few steps. Use gl.watch on one that lasts.")
             return
         forget_what_was_dropped()
         self._optimizers = [each for each in self._optimizers if each() is not None]
@@ -111,7 +117,7 @@ class OwnLoop:
         except Exception as error:
             if strict() and not isinstance(error, Unsupported):
                 raise
-            self._give_up(str(error) if isinstance(error, Unsupported) else describe(error))
+            self._request.give_up(error)
         finally:
             self.starting = False
 
@@ -128,11 +134,6 @@ class OwnLoop:
             self._said = news
             say(news)
         return run
-
-    def _give_up(self, reason: str) -> None:
-        self.close()
-        self.gave_up = True
-        say(f"the script goes on unwatched{' and UNGUARDED' if self._request.guard else ''}: {reason}")
 
 
 def _steps_done(optimizers: list[Optimizer]) -> int:

@@ -1,10 +1,14 @@
 """What the user asked of `gradlight run`, and what it says back."""
 
+import contextlib
 import os
 import sys
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
+
+from gradlight.events.text import describe
+from gradlight.integrations.kinds import Unsupported
 
 
 @dataclass
@@ -12,12 +16,14 @@ class Request:
     """Attributes:
     options: the monitor's.
     folders: those that runs have been written to.
+    given_up: whether a loop of the script's own is no longer looked for.
     """
 
     logdir: str
     options: dict[str, Any]
     guard: bool
     folders: list[str] = field(default_factory=list)
+    given_up: bool = False
     _owners: "weakref.WeakKeyDictionary[Any, str]" = field(default_factory=weakref.WeakKeyDictionary)
 
     def folder_for(self, *owners: Any) -> str:
@@ -28,6 +34,11 @@ class Request:
             self.folders.append(folder)
         self._owners.update(dict.fromkeys(owners, folder))
         return folder
+
+    def give_up(self, reason: str | Exception) -> None:
+        self.given_up = True
+        text = str(reason) if isinstance(reason, str | Unsupported) else describe(reason)
+        say(f"the script goes on unwatched{' and UNGUARDED' if self.guard else ''}: {text}")
 
 
 def rank() -> int:
@@ -42,4 +53,5 @@ def rank() -> int:
 def say(message: str) -> None:
     """On stderr, as stdout is the script's."""
     if rank() == 0:
-        print(f"gradlight: {message}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError, ValueError):  # the script may have closed it
+            print(f"gradlight: {message}", file=sys.stderr, flush=True)

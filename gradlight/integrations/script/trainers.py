@@ -43,7 +43,7 @@ def under_transformers(trainer: Any, request: Request) -> Iterator[None]:
             try:
                 super().on_train_begin(*args, **kwargs)
             except Unsupported as refusal:
-                say(f"the Trainer goes on unwatched: {refusal}")
+                say(f"the Trainer goes on unwatched{' and UNGUARDED' if request.guard else ''}: {refusal}")
             else:
                 say(f"watching {type(trainer.model).__name__} under {type(trainer).__name__}. Logging to {folder}")
 

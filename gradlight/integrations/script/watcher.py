@@ -1,12 +1,13 @@
 """Notices how a script trains: in a loop of its own, under a Trainer, or with gradlight already."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from gradlight.integrations.script._compat import LAUNCHER_FUNCTIONS, LAUNCHER_MODULES
+from gradlight.integrations.script.footprint import hide_footprint
 from gradlight.integrations.script.imports import wrap_when_imported
 from gradlight.integrations.script.request import Request, say
 from gradlight.integrations.script.trainers import HAS_ITS_OWN, under_lightning, under_transformers
@@ -14,7 +15,7 @@ from gradlight.integrations.script.trainers import HAS_ITS_OWN, under_lightning,
 if TYPE_CHECKING:
     from gradlight.integrations.script.own_loop import OwnLoop
 
-Adapter = Callable[[Any, Request], AbstractContextManager[None]]
+Adapter = Callable[[Any, Request], contextlib.AbstractContextManager[None]]
 
 
 class ScriptWatcher:
@@ -32,6 +33,7 @@ class ScriptWatcher:
         self._loop: OwnLoop | None = None
         self._in_trainer = self._saw_trainer = self._script_watches = False
         self.written: list[str] = []
+        hide_footprint()
         wrap_when_imported("torch.optim.optimizer", "Optimizer.__init__", self._on_optimizer)
         wrap_when_imported("torch.amp.grad_scaler", "GradScaler.__init__", self._on_scaler)
         wrap_when_imported("gradlight.engine.engine", "Engine.__init__", self._on_engine)
@@ -47,23 +49,37 @@ class ScriptWatcher:
     def close(self, error: BaseException | None) -> None:
         if loop := self._loop:
             loop.close(error)
-        if not (self._saw_trainer or self._script_watches or (loop and (loop.updates or loop.gave_up))):
+        if not (self._saw_trainer or self._script_watches or self._request.given_up or (loop and loop.updates)):
             say(
                 "no optimizer ever stepped in this process while it was watched. If the script starts its ranks "
                 "itself, as with torch.multiprocessing, use torchrun, or call gl.watch in each."
             )
 
+    @property
+    def _is_looking(self) -> bool:
+        """For a loop of the script's own."""
+        return not (self._in_trainer or self._script_watches or self._request.given_up)
+
+    @contextlib.contextmanager
+    def _or_unwatched(self) -> Iterator[None]:
+        """The rest of gradlight may fail to import, as when a file beside the script has a library's name."""
+        try:
+            yield
+        except Exception as error:
+            self._request.give_up(error)
+
     def _on_optimizer(self, construct: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         construct(optimizer, *args, **kwargs)
-        if not (self._in_trainer or self._script_watches):
-            from gradlight.integrations.script.own_loop import OwnLoop
+        if self._is_looking:
+            with self._or_unwatched():
+                from gradlight.integrations.script.own_loop import OwnLoop
 
-            self._loop = self._loop or OwnLoop(self._request)
-            self._loop.note(optimizer)
+                self._loop = self._loop or OwnLoop(self._request)
+                self._loop.note(optimizer)
 
     def _on_scaler(self, construct: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
         construct(scaler, *args, **kwargs)
-        if self._loop and scaler.is_enabled() and not (self._in_trainer or self._script_watches):
+        if self._loop and scaler.is_enabled() and self._is_looking:
             self._loop.note(scaler)
 
     def _on_engine(self, construct: Callable[..., None], *args: Any) -> None:
@@ -83,7 +99,9 @@ class ScriptWatcher:
         self._stand_down()
         self._in_trainer = self._saw_trainer = True
         try:
-            with adapter(trainer, self._request):
+            with contextlib.ExitStack() as stack:
+                with self._or_unwatched():
+                    stack.enter_context(adapter(trainer, self._request))
                 return train(trainer, *args, **kwargs)
         finally:
             self._in_trainer = False

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,23 +38,54 @@ def is_under_zero(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
 
 
-def is_recent(zero: Any) -> bool:
-    """Whether `as_an_overflow` fits this version's optimizer."""
-    return hasattr(zero, "check_grad_overflow") or hasattr(zero, "_loss_scale_update_and_overflow_cleanup")
+class Place(NamedTuple):
+    """Where this rank keeps its piece of a parameter, among the master weights and among the gradients."""
+
+    buffer: int
+    offset: int
+    size: int
 
 
-def gradient_fragment(parameter: Any) -> Tensor | None:
-    """In stages 1 and 2, this rank's part of the averaged gradient."""
-    mapping = parameter._hp_mapping
-    if mapping is None or mapping.gradient_dict.get(mapping.param_group_index) is None:
-        return None
-    fragment: Tensor = mapping.get_lp_grad_fragment(parameter._index_in_param_group)
-    return fragment
+def parameter_groups(zero: Any) -> list[list[Tensor]]:
+    """The model's own parameters, as the user grouped them. DeepSpeed has put flat buffers in their place."""
+    if not _is_stage_3(zero):
+        return list(zero.bit16_groups)
+    groups: list[list[Tensor]] = [[] for _ in zero.param_groups]
+    for buffer, parameters in enumerate(zero.fp16_groups):
+        groups[zero.sub_group_to_group_id[buffer]] += parameters
+    return groups
 
 
-def master_fragment(parameter: Any) -> Tensor | None:
-    """In stages 1 and 2, this rank's part of the weight that the optimizer updates."""
-    return None if parameter._hp_mapping is None else parameter._hp_mapping.hp_fragment
+def _is_stage_3(zero: Any) -> bool:
+    return hasattr(zero, "fp32_partitioned_groups_flat")
+
+
+def places(zero: Any, rank: int) -> Iterator[tuple[Tensor, Place]]:
+    """Stage 3 cuts each parameter into equal pieces, and pads the last ones. Stages 1 and 2 lay a group's parameters
+    in one flat tensor, and cut that. Their `_hp_mapping` is no use, as it is wrong under `round_robin_gradients`."""
+    for buffer, parameters in enumerate(zero.fp16_groups if _is_stage_3(zero) else zero.bit16_groups):
+        for parameter in parameters:
+            if _is_stage_3(zero):
+                offset, share = zero.grad_position[zero.get_param_id(parameter)][1], parameter.partition_numel()
+                size = min(share, parameter.ds_numel - rank * share)
+            else:
+                share = int(zero.partition_size[buffer])
+                start = parameter.storage_offset() - zero.bit16_groups_flat[buffer].storage_offset() - rank * share
+                offset = max(start, 0)
+                size = min(start + parameter.numel(), share) - offset
+            yield parameter, Place(buffer, offset, max(size, 0))
+
+
+def master_weights(zero: Any, buffer: int) -> Tensor:
+    masters: list[Tensor] = (
+        zero.fp32_partitioned_groups_flat if _is_stage_3(zero) else zero.single_partition_of_fp32_groups
+    )
+    return masters[buffer].detach()
+
+
+def averaged_gradients(zero: Any, buffer: int) -> list[Tensor]:
+    """Laid end to end, they line up with the master weights. Some may be padding."""
+    return zero.averaged_gradients.get(buffer) or []
 
 
 @contextlib.contextmanager
@@ -66,7 +97,7 @@ def as_an_overflow(zero: Any) -> Iterator[None]:
         return True
 
     shadows = {"check_grad_overflow": True, "check_overflow": overflow}
-    if hasattr(zero, "_overflow_check_and_loss_scale_update"):  # stage 3
+    if _is_stage_3(zero):
         shadows = {"_overflow_check_and_loss_scale_update": overflow}
     with contextlib.ExitStack() as stack:
         for name, value in {**shadows, "_update_scale": lambda *_: None}.items():

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,7 @@ from gradlight.engine.pieces import Pieces, joined
 from gradlight.integrations.kinds import Unsupported
 from gradlight.integrations.sharding import _compat
 
+_OLDEST = (0, 20)  # that has been tested
 _UNCHECKED = {
     **dict.fromkeys(
         ("not_optimized", "stale_gradient", "eval_mode", "idle_experts", "unused", "epsilon"),
@@ -57,36 +60,28 @@ class ZeroPieces(Pieces):
         if reason := _obstacle(engine):
             raise Unsupported(f"gradlight cannot read the gradients of DeepSpeed {reason}.")
         zero = self._zero = engine.optimizer
-        self._places: dict[Tensor, tuple[int, int, int]] = {}  # in stage 3: the buffer, the index in it, and the offset
-        self._cuts_weights = engine.zero_optimization_stage() == 3
-        groups = [[] for _ in zero.param_groups] if self._cuts_weights else zero.bit16_groups
-        for buffer, parameters in enumerate(zero.fp16_groups if self._cuts_weights else ()):
-            groups[zero.sub_group_to_group_id[buffer]] += parameters
-            for index, parameter in enumerate(parameters):
-                self._places[parameter] = buffer, index, zero.grad_position[zero.get_param_id(parameter)][1]
-        self._held = {parameter for group in groups for parameter in group}
-        self.optimizer = ZeroOptimizer(zero, groups)
+        self._places = dict(_compat.places(zero, dist.get_rank()))
+        self._indices: dict[int, dict[int, int]] = {}  # for each buffer, which of its gradients begins at each offset
+        self.optimizer = ZeroOptimizer(zero, _compat.parameter_groups(zero))
         self.scaler = _compat.ZeroScaler(zero, engine.device) if engine.fp16_enabled() else None
 
     def counts(self, parameter: Tensor) -> bool:
         if isinstance(parameter, nn.Parameter):  # one that is in no optimizer has only this rank's own gradient
-            return parameter in self._held
+            return parameter in self._places
         return dist.get_rank() == 0  # a signal's own tensor
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
-        if not self._cuts_weights:
-            return _compat.gradient_fragment(parameter)
-        buffer, index, _ = self._places[parameter]
-        gradients = self._zero.averaged_gradients.get(buffer)
-        return None if gradients is None else gradients[index][: _unpadded_size(parameter)]
+        buffer, offset, size = self._places[parameter]
+        if not (size and (gradients := _compat.averaged_gradients(self._zero, buffer))):
+            return None
+        if buffer not in self._indices:
+            offsets = itertools.accumulate((each.numel() for each in gradients), initial=0)
+            self._indices[buffer] = {begin: index for index, begin in enumerate(offsets)}
+        return gradients[self._indices[buffer][offset]].flatten()[:size]
 
     def weight(self, parameter: Tensor) -> Tensor:
-        if not self._cuts_weights:
-            fragment = _compat.master_fragment(parameter)
-            return (self._zero.single_partition_of_fp32_groups[0][:0] if fragment is None else fragment).detach()
-        buffer, _, offset = self._places[parameter]
-        master: Tensor = self._zero.fp32_partitioned_groups_flat[buffer].detach()
-        return master[offset : offset + _unpadded_size(parameter)]
+        buffer, offset, size = self._places[parameter]
+        return _compat.master_weights(self._zero, buffer)[offset : offset + size]
 
     def shape(self, parameter: Tensor) -> torch.Size:
         return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
@@ -114,14 +109,10 @@ class ZeroPieces(Pieces):
         return bool(self._zero.overflow)
 
 
-def _unpadded_size(parameter: Any) -> int:
-    """Stage 3 gives each rank as many elements, and pads the last ones."""
-    size = parameter.partition_numel()
-    return int(max(min(size, parameter.ds_numel - dist.get_rank() * size), 0))
-
-
 def _obstacle(engine: Any) -> str | None:
-    zero, kind = engine.optimizer, type(engine.optimizer).__name__
+    library, zero, kind = sys.modules["deepspeed"], engine.optimizer, type(engine.optimizer).__name__
+    if (library.__version_major__, library.__version_minor__) < _OLDEST:
+        return f"{library.__version__}. Run: pip install 'deepspeed>={_OLDEST[0]}.{_OLDEST[1]}'"
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
     if not engine.zero_optimization_stage():
         return "without ZeRO. Set zero_optimization.stage to 1, 2 or 3"
@@ -132,8 +123,8 @@ def _obstacle(engine: Any) -> str | None:
         return "under pipeline, tensor, sequence or expert parallelism or ZeRO++. Use plain ZeRO over all ranks"
     if kind not in ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3"):
         return f"in its {kind}. Use plain ZeRO stage 2 or 3"
-    if not _compat.is_recent(zero):
-        return "in this old version. Run: pip install 'deepspeed>=0.20'"
-    if zero.torch_autocast_gradscaler or "muon" in type(zero.optimizer).__name__.lower():
-        return "with Muon or a float16 torch_autocast, which change them in place. Use its fp16 or bf16 section"
+    if zero.torch_autocast_gradscaler:
+        return "under a float16 torch_autocast, which unscales them inside the step. Use its fp16 or bf16 section"
+    if "muon" in type(zero.optimizer).__name__.lower():
+        return "with Muon, which puts its updates in their place. Use another optimizer"
     return None
