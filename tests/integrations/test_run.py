@@ -141,16 +141,22 @@ def test_the_scripts_log_and_the_models_that_it_exports_hold_nothing_of_gradligh
     body = """
         import copy, logging, pickle
         logging.basicConfig(filename="own.log", level=logging.DEBUG, force=True)
-        model = mlp()
-        optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+        class Recurrent(nn.Module):  # torch pickles an RNN in a way of its own
+            def __init__(self):
+                super().__init__()
+                self.rnn, self.head = nn.GRU(4, 4), mlp()
+            def forward(self, x):
+                return self.head(self.rnn(x)[0])
+        model = Recurrent()
+        optimizer = torch.optim.SGD(model.rnn.parameters(), 0.1)
         for step in range(3):
             train(model, optimizer, 1)
             assert b"gradlight" not in pickle.dumps(model)
             torch.jit.script(model), torch.jit.script(copy.deepcopy(model))
     """
-    _, said = run(tmp_path, body, "--guard", "--taps=0")
+    _, said = run(tmp_path, body, "--guard", "--taps=rnn", "--taps=head.0")
     assert "gradlight: not_optimized" in said and (tmp_path / "own.log").read_text() == ""
-    assert gl.read(tmp_path / "logs")["tap_norm/0"][0].tolist() == [1, 2]
+    assert gl.read(tmp_path / "logs")["tap_norm/head.0"][0].tolist() == [1, 2]
 
 
 @pytest.mark.slow

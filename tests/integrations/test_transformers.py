@@ -156,7 +156,7 @@ def search(folder, *callbacks):
 
     trainer = trainer_of(language_model(), folder, *callbacks, Note(), max_steps=1, logging_steps=1)
     trainer.model_init, trainer.eval_dataset = language_model, trainer.train_dataset
-    trainer.hyperparameter_search(lambda trial: {"seed": trial.number}, n_trials=2, backend="optuna")
+    trainer.hyperparameter_search(lambda trial: {"gradient_accumulation_steps": 1 + trial.number}, n_trials=2)
     return norms
 
 

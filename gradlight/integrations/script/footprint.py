@@ -21,6 +21,7 @@ def hide_footprint() -> None:
     for library in ("numba", "fsspec.local"):  # on gradlight's behalf, they would flood a log that is set to DEBUG
         logging.getLogger(library).setLevel(logging.INFO)
     wrap_when_imported("torch.nn.modules.module", "Module.__getstate__", _state_without_hooks)
+    wrap_when_imported("torch.nn.modules.rnn", "RNNBase.__getstate__", _state_without_hooks)
     wrap_when_imported(*SCRIPT_COMPILER, _compiled_without_hooks)
 
 
