@@ -8,7 +8,6 @@ import functools
 import gc
 import io
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -500,6 +499,7 @@ def test_the_ranks_that_lightning_starts_are_watched_too(tmp_path):
 def test_under_the_real_torchrun(tmp_path):
     body = """
         torch.distributed.init_process_group("gloo")
+        sys.stdout = open(f"printed{torch.distributed.get_rank()}", "w", buffering=1)
         model = nn.parallel.DistributedDataParallel(mlp())
         train(model, torch.optim.SGD(model.parameters(), 0.1), 1)
         torch.distributed.destroy_process_group()
@@ -508,19 +508,21 @@ def test_under_the_real_torchrun(tmp_path):
     with started(*torchrun, "-m", "gradlight", "run", "--guard", write(tmp_path, body), cwd=tmp_path) as process:
         assert process.wait(200) == 0, process.output()
         assert process.output().count("Logging to") == process.output().count("No findings") == 1
-        assert_norms(tmp_path / "gradlight_logs", [float(re.search(r"norm (\d\.\d{6})", process.output())[1])])
+    assert_norms(tmp_path / "gradlight_logs", [float((tmp_path / "printed0").read_text().split()[1])])
 
 
 @pytest.mark.exhaustive
 def test_a_signal_in_the_middle_of_training_reaches_the_scripts_handler(tmp_path):
     body = """
         import signal, time
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        received = []
+        signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        while True:
+        while not received:
             train(model, optimizer, 1)
             time.sleep(0.05)
+        sys.exit(7)
     """
     words = ["-m", "gradlight", "run", "--logdir=logs", "--every=1", "--guard", write(tmp_path, body)]
     with started(*words, cwd=tmp_path) as process:

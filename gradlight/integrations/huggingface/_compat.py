@@ -18,4 +18,4 @@ def outermost_step_method(trainer: Any) -> str:
 
 def checkpoint_folder(trainer: Any) -> str:
     """`output_dir` or, in a hyperparameter search, this trial's own folder below it."""
-    return str(trainer._get_output_dir(trainer._trial))
+    return str(trainer._get_output_dir(getattr(trainer, "_trial", None)))  # a subclass's `train` may set none

@@ -77,10 +77,9 @@ def places(zero: Any, rank: int) -> Iterator[tuple[Tensor, Place]]:
 
 
 def master_weights(zero: Any, buffer: int) -> Tensor:
-    masters: list[Tensor] = (
-        zero.fp32_partitioned_groups_flat if _is_stage_3(zero) else zero.single_partition_of_fp32_groups
-    )
-    return masters[buffer].detach()
+    masters = zero.fp32_partitioned_groups_flat if _is_stage_3(zero) else zero.single_partition_of_fp32_groups
+    master: Tensor = masters[buffer]
+    return master.detach()
 
 
 def averaged_gradients(zero: Any, buffer: int) -> list[Tensor]:

@@ -17,7 +17,7 @@ from gradlight.engine.pieces import Pieces, joined
 from gradlight.integrations.kinds import Unsupported
 from gradlight.integrations.sharding import _compat
 
-_OLDEST = (0, 20)  # that has been tested
+_OLDEST = (0, 20)  # the oldest version that has been tested
 _UNCHECKED = {
     **dict.fromkeys(
         ("not_optimized", "stale_gradient", "eval_mode", "idle_experts", "unused", "epsilon"),
