@@ -95,14 +95,24 @@ class Gradients:
     def names(self, view: str) -> list[str]:
         return list(getattr(self, view) if view in VIEWS else self.families[view])
 
+    @functools.cached_property
+    def _measured(self) -> dict[str, set[str]]:
+        """Each family's statistics. Where one family's name begins another's, a tag belongs to the longer."""
+        rows = {family: set(self.families[family]) for family in sorted(self.families, key=len, reverse=True)}
+        found: dict[str, set[str]] = {}
+        for head, _, name in (each.partition("/") for each in self._tags):
+            if family := next((family for family in rows if head.startswith(f"{family}_")), None):
+                if name in rows[family]:
+                    found.setdefault(family, set()).add(head.removeprefix(f"{family}_"))
+        return found
+
     def statistics(self, view: str) -> list[str]:
         if view == "replicas":
             return ["norm"]
         if view not in VIEWS:
-            own = {
-                each.partition("/")[0].removeprefix(f"{view}_") for each in self._tags if each.startswith(f"{view}_")
-            }
-            return [statistic for statistic in (*tags.STATISTICS, *tags.SIGNAL_STATISTICS) if statistic in own]
+            own = self._measured.get(view, set())
+            usual = [statistic for statistic in (*tags.STATISTICS, *tags.SIGNAL_STATISTICS) if statistic in own]
+            return usual + sorted(own.difference(usual))
         extras = {"params": ["update_ratio", "weight_norm"], "taps": ["underflow_frac"]}.get(view, [])
         present = [s for s in extras if any(tag(view, s, name) in self._tags for name in self.names(view))]
         return [*tags.STATISTICS, *present]
@@ -149,7 +159,7 @@ def _merge(statistic: str, parts: dict[str, Any], sizes: Any, starts: Any) -> An
 
 
 def tag(view: str, statistic: str, name: str) -> str:
-    if statistic in ("update_ratio", "weight_norm"):
+    if view == "params" and statistic in ("update_ratio", "weight_norm"):
         return f"{statistic}/{name}"
     return f"{_FAMILIES.get(view, view)}_{statistic}/{name}"
 

@@ -1,16 +1,19 @@
 """Reads a run's event files, all points of them, while the run goes on or after it."""
 
-import bisect
+import contextlib
 import functools
 import itertools
 import json
 import logging
+import math
 import os
 import posixpath
+import struct
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,22 +24,16 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from gradlight.events import encoding, tags
+from gradlight.events.folders import is_event_file
+from gradlight.events.folders import run_folders as run_folders
+from gradlight.events.scalars import MISSING as MISSING
+from gradlight.events.scalars import Curve as Curve
+from gradlight.events.scalars import ScalarStore, Timeline, standing
+from gradlight.events.scalars import Steps as Steps
 
-Steps = NDArray[np.int64]
-Curve = tuple[Steps, NDArray[np.float64]]
-MISSING = -np.inf  # in a matrix: nothing was written, which is not the same as NaN
 _CLAMPED = (np.finfo(np.float32).smallest_subnormal, np.finfo(np.float32).max)
+_NEVER = int(np.iinfo(np.int64).max)
 MOST_CHECKUPS = 32
-_WIDE = 16  # an event with this many scalars is likely to come again with the same tags
-
-
-@dataclass
-class _Block:
-    """Events with the same scalar tags. `order` is each event's place among all that its file holds."""
-
-    order: list[int] = field(default_factory=list)
-    steps: list[int] = field(default_factory=list)
-    values: bytearray = field(default_factory=bytearray)
 
 
 @dataclass
@@ -58,86 +55,51 @@ def _fewer(checkups: list[_Checkup]) -> list[_Checkup]:
 
 
 class _File:
-    """What has been read so far of one event file."""
+    """What has been read so far of one event file. Its scalars go to the run's store."""
 
-    def __init__(self) -> None:
+    def __init__(self, number: int, scalars: ScalarStore) -> None:
+        self.number, self._scalars = number, scalars
         self.offset = 0
         self.damaged = 0  # bytes
-        self.started = float("inf")
-        self.blocks: dict[tuple[str, ...], _Block] = defaultdict(_Block)
+        self.started, self.ended = math.inf, -math.inf
+        self.first_step = _NEVER  # of the attempt that began with this file
+        self.replaced_from = _NEVER  # the first step that a later attempt has trained again
         self.histograms: dict[str, list[tuple[int, int]]] = defaultdict(list)  # (step, record's offset)
         self.notes: list[tuple[str, int, dict[str, Any]]] = []
         self.checkups: list[_Checkup] = []
-        self._layouts: list[encoding.Scalars] = []
 
     def add(self, data: bytes) -> None:
         if split := encoding.split_event(data):
-            step, summary = split
-            for layout in self._layouts:
-                if (values := layout.decode(summary)) is not None:
-                    self._add_scalars(layout.tags, step, values)
-                    summary = summary[layout.size :]
-                    break
-            self._add_values(step, Summary.FromString(bytes(summary)).value)
+            (self.ended,) = struct.unpack_from("<d", data, 1)
+            step, (numbers, values, rest) = split[0], self._scalars.decode(split[1])
+            others = Summary.FromString(rest).value if rest else ()
         else:
             event = Event.FromString(data)
-            self.started = min(self.started, event.wall_time)
-            self._add_values(event.step, event.summary.value)
+            self.started, self.ended = min(self.started, event.wall_time), event.wall_time
+            step, numbers, values, others = event.step, b"", b"", event.summary.value
+        if others and (scalars := self._sort_out(step, others)):
+            numbers += array("i", map(self._scalars.number, scalars)).tobytes()
+            values += np.array(list(scalars.values()), "<f4").tobytes()
+        if numbers:
+            self._scalars.add(self.number, step, numbers, values)
 
-    def _add_values(self, step: int, values: Any) -> None:
+    def _sort_out(self, step: int, values: Any) -> dict[str, float]:
+        """Keeps the histograms and notes, and returns the scalars."""
         scalars = {}
         for value in values:
-            plugin = value.metadata.plugin_data.plugin_name
             if value.HasField("simple_value"):
                 scalars[value.tag] = value.simple_value
-            elif plugin == "scalars" and value.tensor.float_val:
-                scalars[value.tag] = value.tensor.float_val[0]
             elif value.HasField("histo"):
                 self.histograms[value.tag].append((step, self.offset))
+            elif (plugin := value.metadata.plugin_data.plugin_name) == "scalars" and value.tensor.float_val:
+                scalars[value.tag] = value.tensor.float_val[0]
             elif value.tag == tags.CHECKUP:
                 self.checkups = _fewer([*self.checkups, _Checkup(step, value.tensor.string_val[0])])
             elif plugin == tags.PLUGIN:
                 self.notes.append((value.tag, step, json.loads(value.tensor.string_val[0])))
-        if scalars:
-            self._add_scalars(tuple(scalars), step, np.array(list(scalars.values()), "<f4"))
-        if len(scalars) >= _WIDE:
-            self._layouts = [encoding.scalars(tuple(scalars)), *self._layouts[:7]]
-            self._layouts.sort(key=lambda layout: -layout.size)
-
-    def _add_scalars(self, names: tuple[str, ...], step: int, values: NDArray[np.float32]) -> None:
-        block = self.blocks[names]
-        block.order.append(self.offset)
-        block.steps.append(step)
-        block.values += values.tobytes()
-
-
-def _standing(steps: Steps) -> NDArray[np.bool_]:
-    """Which points stand: one that is written later replaces all from its step on, as after a resume."""
-    lowest_later = np.minimum.accumulate(np.append(steps[1:], np.iinfo(np.int64).max)[::-1])[::-1]
-    return steps < lowest_later[: len(steps)]
-
-
-def _copy(source: Any, rows: Any, columns: list[int], target: Any, to_rows: Any, to_columns: list[int]) -> None:
-    """Indexes by slices where it can, which for a hundred million values is ten times faster."""
-
-    def compact(indices: Any) -> Any:
-        strides = np.unique(np.diff(indices))
-        even = len(strides) == 1 and strides[0] > 0
-        return slice(indices[0], indices[-1] + 1, strides[0]) if even else np.array(indices, np.int64)
-
-    def both(first: Any, second: Any) -> Any:
-        first, second = compact(first), compact(second)
-        return (first, second) if slice in (type(first), type(second)) else np.ix_(first, second)
-
-    target[both(to_rows, to_columns)] = source[both(rows, columns)]
-
-
-def run_folders(root: str | os.PathLike[str], suffix: str = "") -> list[str]:
-    """The folders at or below `root` that hold event files whose names end in `suffix`, relative to it."""
-    system, path = url_to_fs(os.fspath(root))
-    system.invalidate_cache()
-    found = (file for file in system.find(path) if "tfevents" in posixpath.basename(file) and file.endswith(suffix))
-    return sorted({posixpath.relpath(posixpath.dirname(file), path) for file in found})
+                if value.tag == tags.ATTEMPT:
+                    self.first_step = min(self.first_step, step)
+        return scalars
 
 
 class Run:
@@ -146,8 +108,12 @@ class Run:
     def __init__(self, folder: str | os.PathLike[str], seconds: float = float("inf")) -> None:
         self.folder = os.fspath(folder)
         self._system, self._path = url_to_fs(self.folder)
-        self._files: dict[str, _File] = {}
+        self._forget()
         self.refresh(seconds)
+
+    def _forget(self) -> None:
+        self._files: dict[str, _File] = {}  # oldest first
+        self._scalars = ScalarStore()
 
     @classmethod
     def find(cls, root: str | os.PathLike[str]) -> "Run":
@@ -161,24 +127,41 @@ class Run:
         return cls(root if "." in folders else f"{os.fspath(root)}/{folders[0]}")
 
     def refresh(self, seconds: float = float("inf")) -> bool:
-        """Returns whether there was anything new. If that takes over `seconds`, it stops and sets `behind`."""
+        """Returns whether anything has changed. If that takes over `seconds`, it stops and sets `behind`."""
         self._deadline, self.behind = time.monotonic() + seconds, False
         self._system.invalidate_cache()
-        grew = False
-        for entry in self._system.ls(self._path, detail=True):
-            if entry["type"] == "directory" or "tfevents" not in posixpath.basename(entry["name"]):
-                continue
-            file = self._files.setdefault(entry["name"], _File())
-            if entry["size"] > file.offset or entry.get("islink"):
-                grew |= self._read(entry["name"], file)
+        entries = (entry for entry in self._system.ls(self._path, detail=True) if entry["type"] != "directory")
+        # Some file systems give a link's own size.
+        sizes = {e["name"]: math.inf if e.get("islink") else e["size"] for e in entries if is_event_file(e["name"])}
+        changed = any(sizes.get(name, -1) < file.offset for name, file in self._files.items())
+        if changed:  # a file is gone or has shrunk, so the folder may hold another run by now
+            self._forget()
+        for name, size in sorted(sizes.items()):
+            file = self._files.setdefault(name, _File(len(self._files), self._scalars))
+            if size > file.offset:
+                with contextlib.suppress(FileNotFoundError):  # it was deleted just now
+                    changed |= self._read(name, file)
         self._files = dict(sorted(self._files.items(), key=lambda item: (item[1].started, item[0])))
+        self._mark_replaced()
         for _, _, content in (note for file in self._files.values() for note in file.notes):
             if content["version"] > tags.FORMAT_VERSION:
                 raise ValueError(
                     f"{self.folder} was written in format {content['version']}, and this gradlight reads up "
                     f"to {tags.FORMAT_VERSION}. Upgrade gradlight."
                 )
-        return grew
+        return changed
+
+    def _mark_replaced(self) -> None:
+        """A resumed run replaces all that gradlight wrote from its first step on, even tags that it does not write."""
+        attempts = [file for file in self._files.values() if file.first_step != _NEVER]
+        for name, file in self._files.items():
+            later = (other.first_step for other in attempts if other is not file and other.started >= file.ended)
+            file.replaced_from = min(later, default=_NEVER) if name.endswith(tags.FILE_SUFFIX) else _NEVER
+
+    @property
+    def _timeline(self) -> Timeline:
+        places = np.argsort([file.number for file in self._files.values()])
+        return Timeline(places, np.array([file.replaced_from for file in self._files.values()], np.int64)[places])
 
     @property
     def damage(self) -> list[str]:
@@ -210,22 +193,7 @@ class Run:
 
     def curves(self, prefix: str | tuple[str, ...] = "") -> dict[str, Curve]:
         """The scalars whose tags begin with `prefix`."""
-        parts = defaultdict(list)
-        for place, file in enumerate(self._files.values()):
-            for names, block in file.blocks.items():
-                columns = [column for column, tag in enumerate(names) if tag.startswith(prefix)]
-                if not columns:
-                    continue
-                order, steps = np.array(block.order) + (place << 48), np.array(block.steps)
-                values = np.frombuffer(block.values, "<f4").reshape(len(steps), -1)[:, columns]
-                for column, row in zip(columns, values.T.astype(np.float64, order="C"), strict=True):
-                    parts[names[column]].append((order, steps, row))
-        curves = {}
-        for tag, pieces in parts.items():
-            order, steps, row = (np.concatenate(column) for column in zip(*pieces, strict=True))
-            written = np.argsort(order, kind="stable")
-            kept = written[_standing(steps[written])]
-            curves[tag] = steps[kept], row[kept]
+        curves = self._scalars.curves(prefix, self._timeline)
         for step, content in self.notes(tags.WIDE):
             for tag in content["values"].keys() & curves.keys():
                 steps, row = curves[tag]
@@ -234,39 +202,26 @@ class Run:
 
     def tags(self) -> set[str]:
         """Those of the scalars."""
-        return {tag for file in self._files.values() for names in file.blocks for tag in names}
+        return set(self._scalars.tags)
 
     def matrix(self, wanted: Sequence[str], only: Steps | None = None) -> tuple[Steps, NDArray[np.float32]]:
         """The steps at which any of these tags was written, or `only` those, and values of shape (steps, tags)."""
-        places = {tag: place for place, tag in enumerate(wanted)}
-        found: list[Any] = []  # (block, its events' order, its columns, the matrix's columns)
-        for number, file in enumerate(self._files.values()):
-            for names, block in file.blocks.items():
-                if pairs := [(column, places[tag]) for column, tag in enumerate(names) if tag in places]:
-                    found.append((block, np.array(block.order) + (number << 48), *map(list, zip(*pairs, strict=True))))
-        order = np.concatenate([np.zeros(0, np.int64), *(order for _, order, _, _ in found)])
-        steps = np.array([step for block, *_ in found for step in block.steps], np.int64)
-        written = np.argsort(order)
-        stands = np.zeros(len(steps), bool)
-        stands[written] = _standing(steps[written])
-        rows = np.sort(steps[stands]) if only is None else only
-        values, start = np.full((len(rows), len(wanted)), MISSING, np.float32), 0
-        for block, order, columns, targets in found:
-            span = slice(start, start := start + len(order))
-            taken = np.flatnonzero(stands[span] & np.isin(steps[span], rows))
-            source = np.frombuffer(block.values, "<f4").reshape(len(order), -1)
-            _copy(source, taken, columns, values, np.searchsorted(rows, steps[span][taken]), targets)
-        return rows, values
+        return self._scalars.matrix(wanted, only, self._timeline)
 
     def notes(self, tag: str) -> list[tuple[int, dict[str, Any]]]:
-        """The (step, content) of every note with this tag, oldest first."""
-        return [(step, content) for f in self._files.values() for name, step, content in f.notes if name == tag]
+        """The (step, content) of the notes with this tag that no later attempt has replaced, oldest first."""
+        return [
+            (step, content)
+            for file in self._files.values()
+            for name, step, content in file.notes
+            if name == tag and step < file.replaced_from
+        ]
 
     def checkups(self) -> list[tuple[int, dict[str, Any]]]:
         """The (step, content) of those that stand, oldest first. Of a long run's, only some are kept."""
-        found = [checkup for file in self._files.values() for checkup in file.checkups]
-        standing = _standing(np.array([checkup.step for checkup in found], np.int64))
-        return [(each.step, each.content) for each in _fewer(list(itertools.compress(found, standing)))]
+        found = [each for file in self._files.values() for each in file.checkups if each.step < file.replaced_from]
+        stands = standing(np.array([checkup.step for checkup in found], np.int64))
+        return [(each.step, each.content) for each in _fewer(list(itertools.compress(found, stands)))]
 
     def standing_notes(self, tag: str) -> list[tuple[dict[str, Any], bool]]:
         """Each note's content, and whether it stands: it does not if a later attempt began at or before its step."""
@@ -281,9 +236,13 @@ class Run:
 
     def histogram_places(self, tag: str) -> list[tuple[int, str, int]]:
         """The (step, file, offset) of a tag's histograms. They stay on disk until `histograms_at` reads them."""
-        places = [(step, name, at) for name, f in self._files.items() for step, at in f.histograms.get(tag, ())]
-        standing = _standing(np.array([step for step, _, _ in places], np.int64))
-        return [place for place, stands in zip(places, standing, strict=True) if stands]
+        places = [
+            (step, name, offset)
+            for name, file in self._files.items()
+            for step, offset in file.histograms.get(tag, ())
+            if step < file.replaced_from
+        ]
+        return list(itertools.compress(places, standing(np.array([step for step, _, _ in places], np.int64))))
 
     def histograms_at(self, name: str, offset: int) -> dict[str, NDArray[np.float64]]:
         """One event's histograms, each as rows of (left edge, right edge, count)."""
@@ -297,7 +256,8 @@ class Run:
         events: dict[tuple[str, int], dict[str, NDArray[np.float64]]] = {}
         result = {}
         for tag in dict.fromkeys(tag for file in self._files.values() for tag in file.histograms):
-            places = self.histogram_places(tag)
+            if not (places := self.histogram_places(tag)):
+                continue
             for _, name, offset in places:
                 if (name, offset) not in events:
                     events[name, offset] = self.histograms_at(name, offset)
@@ -314,7 +274,8 @@ class RecentRun(Run):
 
     def __init__(self, points: int = 100) -> None:
         self.folder, self.behind, self._points = "", False, points
-        self._files = {"": _File()}
+        self._forget()
+        self._files[""] = _File(0, self._scalars)
 
     def add(self, event: bytes) -> None:
         file = self._files[""]
@@ -322,11 +283,7 @@ class RecentRun(Run):
         file.offset += 1
         file.histograms.clear()
         if file.offset % self._points == 0:
-            for names, block in list(file.blocks.items()):
-                old = bisect.bisect_left(block.order, file.offset - self._points)
-                del block.order[:old], block.steps[:old], block.values[: old * 4 * len(names)]
-                if not block.order:
-                    del file.blocks[names]
+            self._scalars.keep_latest(self._points)
             passing = [note for note in file.notes if note[0] in (tags.INCIDENT, tags.WIDE)]
             file.notes = [note for note in file.notes if note[0] not in (tags.INCIDENT, tags.WIDE)] + passing[
                 -self._points :
