@@ -20,8 +20,11 @@ _CHARTS = {
     "Global norm": ["^overview/grad_norm"],
     "Norm at each tap": ["^tap_norm/"],
     "Norm on each replica": ["^rank_norm/"],
-    "Loss": ["^train/loss", "^val/loss"],
+    # Such as train/loss, train_loss, val_loss_epoch or Loss/train, but not grad_norm/loss_head.weight.
+    "Loss": [f"^{tags.LOSS}$", r"^((train|val|eval|test)[a-z]*/)?\w*[Ll]oss"],
 }
+# The columns are fixed before the first loss is logged. The monitor writes overview/loss in every run.
+_METRICS = (tags.LOSS, "train/loss", "train_loss", "val/loss", "val_loss", tags.GRAD_NORM)
 
 
 def _hparams(tag: str, **content: Any) -> bytes:
@@ -41,7 +44,7 @@ def opening_event(hyperparameters: dict[str, Any]) -> bytes:
             field, kind = kinds.get(type(value), ("number_value", api_pb2.DATA_TYPE_FLOAT64))
             setattr(start.hparams[name], field, value)
             columns.append({"name": name, "type": kind})
-        metrics = [{"name": {"tag": tag}} for tag in ("train/loss", "val/loss", tags.GRAD_NORM)]
+        metrics = [{"name": {"tag": tag}} for tag in _METRICS]
         summary += _hparams("experiment", experiment={"hparam_infos": columns, "metric_infos": metrics})
         summary += _hparams("session_start_info", session_start_info=start)
     return encoding.event(0, summary)

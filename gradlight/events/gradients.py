@@ -101,9 +101,9 @@ class Gradients:
         rows = {family: set(self.families[family]) for family in sorted(self.families, key=len, reverse=True)}
         found: dict[str, set[str]] = {}
         for head, _, name in (each.partition("/") for each in self._tags):
-            if family := next((family for family in rows if head.startswith(f"{family}_")), None):
-                if name in rows[family]:
-                    found.setdefault(family, set()).add(head.removeprefix(f"{family}_"))
+            family = next((family for family in rows if head.startswith(f"{family}_")), None)
+            if family and name in rows[family]:
+                found.setdefault(family, set()).add(head.removeprefix(f"{family}_"))
         return found
 
     def statistics(self, view: str) -> list[str]:

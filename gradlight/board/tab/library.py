@@ -5,12 +5,24 @@ import posixpath
 import re
 from typing import Any
 
-from gradlight.board.tab.answers import Answers
+from gradlight.board.tab.maps import Map
+from gradlight.board.tab.overview import Snapshot
 from gradlight.events import tags
-from gradlight.events.reader import Run, run_folders
+from gradlight.events.folders import event_files
+from gradlight.events.reader import Run
 
 READ_SECONDS = 1.0  # for one request, so that a huge run fills in while the page stays usable
 OPEN_RUNS = 3
+
+
+def _natural(text: str) -> list[str | int]:
+    """A key that sorts `version_9` before `version_10`."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", text))]
+
+
+def _last_begun(files: list[str]) -> int:
+    """An event file's name holds the second in which it was begun, on every file system."""
+    return max((int(second) for name in files for second in re.findall(r"tfevents\.([0-9]+)", name)), default=0)
 
 
 class Library:
@@ -20,24 +32,34 @@ class Library:
         roots = [(match[1] or match[2], match[2]) for match in named if match] or [("", logdir)]
         self._roots = [(name, os.path.expanduser(path)) for name, path in roots if path]
         self._folders: dict[str, str] = {}
-        self._open: dict[str, Answers] = {}
-
-    def _runs(self) -> list[str]:
-        self._folders = {
-            posixpath.normpath(posixpath.join(name, inner)): root if inner == "." else f"{root}/{inner}"
-            for name, root in self._roots
-            for inner in run_folders(root, tags.FILE_SUFFIX)
-        }
-        return list(self._folders)
+        self._open: dict[str, Snapshot] = {}
 
     def answer(self, question: str, query: dict[str, str]) -> Any:
         if question == "runs":
-            return {"runs": self._runs(), "logdir": ", ".join(path for _, path in self._roots)}
-        name = query["run"]
-        if name not in self._folders and name not in self._runs():
+            return self._runs()
+        if question == "overview":
+            return self._snapshot(query["run"], refresh=True).overview
+        snapshots = [self._snapshot(name) for name in (query["run"], query.get("versus")) if name]
+        return getattr(Map([snapshot.views for snapshot in snapshots], query), question)()
+
+    def _runs(self) -> dict[str, Any]:
+        folders, begun = {}, {}
+        for prefix, root in self._roots:
+            for inner, files in event_files(root, tags.FILE_SUFFIX).items():
+                name = posixpath.normpath(posixpath.join(prefix, inner))
+                folders[name], begun[name] = root if inner == "." else f"{root}/{inner}", _last_begun(files)
+        self._folders, names = folders, sorted(folders, key=_natural)
+        newest = max(reversed(names), key=lambda name: begun[name], default=None)
+        return {"runs": names, "newest": newest, "logdir": ", ".join(path for _, path in self._roots)}
+
+    def _snapshot(self, name: str, refresh: bool = False) -> Snapshot:
+        if name not in self._folders and name not in self._runs()["runs"]:
             raise ValueError(f"there is no run {name!r}")
-        answers = self._open.pop(name, None) or Answers(Run(self._folders[name], READ_SECONDS))
-        if question == "overview" and answers.run.refresh(READ_SECONDS):
-            answers = Answers(answers.run)
-        self._open = dict([*self._open.items(), (name, answers)][-OPEN_RUNS:])
-        return getattr(answers, question)(query)
+        if (snapshot := self._open.pop(name, None)) is None:
+            snapshot = Snapshot(Run(self._folders[name], READ_SECONDS))
+        elif refresh:
+            was_behind = snapshot.run.behind
+            if snapshot.run.refresh(READ_SECONDS) or was_behind:
+                snapshot = Snapshot(snapshot.run)
+        self._open = dict([*self._open.items(), (name, snapshot)][-OPEN_RUNS:])
+        return snapshot

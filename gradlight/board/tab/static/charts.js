@@ -1,62 +1,105 @@
-// The small charts: curves on a log scale, and histograms.
+// The small charts: curves and histograms.
 
-import { box, colour, decades, element, format, isNonFinite, isPositive, label, logRange, surface } from "./util.js";
+import { box, colour, label, surface } from "./canvas.js";
+import { element, extremes, format, isMissing, isNonFinite, roundUp } from "./util.js";
 
-// Okabe and Ito's colour-blind-safe set.
-const INKS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999"];
-const [HEIGHT, LEFT, BOTTOM] = [112, 38, 18];
+// The style sheet has Okabe and Ito's colour-blind-safe set. Of two runs, the first has the first colour.
+const INKS = 7;
+export const ink = (index) => `ink${index % INKS}`;
+const [HEIGHT, LEFT, BOTTOM] = [104, 44, 18];
 
-export function drawCurves(context, { x, y, width, height }, series, inks) {
-  const range = logRange(series);
-  const rise = (power) => y + height - 4 - ((power - range[0]) / (range[1] - range[0])) * (height - 8);
-  for (const power of decades(range, height / 24)) {
-    box(context, "line", x, Math.round(rise(power)), width, 1);
-    label(context, format(10 ** power), x - 6, rise(power), "right");
-  }
-  series.forEach((values, index) => {
-    const across = (i) => x + ((i + 0.5) / values.length) * width;
-    context.beginPath();
-    values.forEach((value, i) => {
-      if (isNonFinite(value)) box(context, "bad", across(i) - 1, y, 2, height);
-      if (!isPositive(value)) return;
-      if (!isPositive(values[i - 1])) context.moveTo(across(i) - 1, rise(Math.log10(value)));
-      context.lineTo(across(i), rise(Math.log10(value)));
-    });
-    Object.assign(context, { strokeStyle: inks[index % inks.length], lineWidth: 1.5, lineJoin: "round" });
-    context.stroke();
-  });
+// `at` gives a value's place from 0 to 1, and `ticks` those to label, always with both ends. The axis is
+// logarithmic if the values span decades, and zero then lies at its lower end. Bars need `fromZero`.
+export function axisFor(series, { fromZero = false } = {}) {
+  let { low, high, least, most } = extremes(series);
+  const logarithmic = low >= 0 && most > 20 * least;
+  if (logarithmic) [low, high] = [Math.log10(least) - (fromZero ? 0.3 : 0), Math.log10(most)];
+  else if (fromZero) [low, high] = [Math.min(low, 0), Math.max(high, 0)];
+  const stride = logarithmic ? Math.ceil((high - low) / 12) : roundUp(Math.max(high - low, most / 10) / 6);
+  const first = Math.floor(low / stride);
+  const strides = Math.max(Math.ceil(high / stride) - first, 1);
+  return {
+    at: (value) => Math.max(((logarithmic ? Math.log10(value) : value) / stride - first) / strides, 0),
+    ticks(room) {
+      const every = Math.ceil(strides / Math.max(Math.floor(room), 1));
+      const inner = Array.from({ length: Math.floor(strides / every) }, (_, part) => part * every);
+      const places = [...inner, strides].map((place) => (first + place) * stride);
+      return places.map((place) => (logarithmic ? 10 ** place : place));
+    },
+  };
 }
 
-function figure(title, keys, width, ends, draw) {
+export function drawGrid(context, { x, y, width, height }, axis, labelled = true) {
+  for (const tick of axis.ticks(height / 18)) {
+    const level = Math.round(y + (1 - axis.at(tick)) * height);
+    box(context, "line", x, level, width, 1);
+    if (labelled) label(context, format(tick), x - 6, level, "right");
+  }
+}
+
+// A value that is not finite is a pink line from top to bottom.
+export function drawCurve(context, { x, y, width, height }, axis, values, inkName) {
+  const across = (i) => x + ((i + 0.5) / values.length) * width;
+  let joined = false;
+  context.beginPath();
+  values.forEach((value, i) => {
+    if (isMissing(value)) return;
+    if (isNonFinite(value)) box(context, "bad", across(i) - 1, y, 2, height);
+    else {
+      const level = y + (1 - axis.at(value)) * height;
+      if (!joined) context.moveTo(across(i) - 1, level);
+      context.lineTo(across(i), level);
+    }
+    joined = !isNonFinite(value);
+  });
+  Object.assign(context, { strokeStyle: colour(inkName), lineWidth: 1.4, lineJoin: "round", lineCap: "round" });
+  context.stroke();
+}
+
+// The first is drawn last, so that it lies on top.
+function drawCurves(context, area, axis, series) {
+  for (let index = series.length - 1; index >= 0; index--) drawCurve(context, area, axis, series[index], ink(index));
+}
+
+export function key(name, index) {
+  const node = element("span", { className: "key" }, name);
+  node.style.setProperty("--ink", `var(--${ink(index)})`);
+  return node;
+}
+
+function figure(caption, width, ends, draw) {
   const canvas = element("canvas");
   const context = surface(canvas, width, HEIGHT);
-  draw(context, { x: LEFT, y: 2, width: width - LEFT - 2, height: HEIGHT - BOTTOM - 2 });
+  draw(context, { x: LEFT, y: 7, width: width - LEFT - 2, height: HEIGHT - BOTTOM - 8 });
   label(context, ends[0], LEFT, HEIGHT - 7);
   label(context, ends[1], width - 2, HEIGHT - 7, "right");
-  return element("figure", {}, element("figcaption", {}, title, ...keys), canvas);
+  return element("figure", {}, element("figcaption", {}, ...caption), canvas);
 }
 
-export function curves(title, named, steps, width) {
-  const names = Object.keys(named);
-  const keys = (names.length > 1 && names.length <= INKS.length ? names : []).map((name, index) => {
-    const key = element("span", { className: "key" }, name);
-    key.style.setProperty("--ink", INKS[index]);
-    return key;
+export function curves(title, names, series, steps, width) {
+  const keys = names.length > 1 && names.length <= INKS ? names.map(key) : [];
+  return figure([title, ...keys], width, [`step ${steps[0]}`, `${steps.at(-1)}`], (context, area) => {
+    const axis = axisFor(series);
+    drawGrid(context, area, axis);
+    drawCurves(context, area, axis, series);
   });
-  const draw = (context, area) => drawCurves(context, area, Object.values(named), INKS);
-  return figure(title, keys, width, [`step ${steps[0]}`, `${steps.at(-1)}`], draw);
 }
 
-export function histogram(title, buckets, width, edge) {
+export function sparkline(series, width) {
+  const canvas = element("canvas");
+  drawCurves(surface(canvas, width, 18), { x: 1, y: 2, width: width - 2, height: 14 }, axisFor(series), series);
+  return canvas;
+}
+
+export function histogram(title, buckets, width, edge, inkName) {
   const tallest = Math.max(...buckets.map(([, , count]) => count), 1);
-  return figure(title, [], width, [edge(buckets[0][0]), edge(buckets.at(-1)[1])], (context, area) => {
+  return figure([title], width, [edge(buckets[0][0]), edge(buckets.at(-1)[1])], (context, area) => {
     const each = area.width / buckets.length;
-    label(context, format(tallest, 2), area.x - 6, area.y + 6, "right");
+    label(context, format(tallest, 2), area.x - 6, area.y, "right");
     box(context, "line", area.x, area.y + area.height, area.width, 1);
-    context.fillStyle = colour("accent");
     buckets.forEach(([, , count], i) => {
       const height = count ? Math.max((count / tallest) * area.height, 1) : 0;
-      context.fillRect(area.x + i * each, area.y + area.height - height, Math.max(each - 1, 1), height);
+      box(context, inkName, area.x + i * each, area.y + area.height - height, Math.max(each - 1, 1), height);
     });
   });
 }

@@ -1,137 +1,144 @@
-// The Gradlight tab: its controls, its state, and keeping both up to date.
+// The Gradlight tab: the user's choices, and keeping the page true to them and to the runs.
 
-import { HeatMap } from "./map.js";
-import { emptyState, findingsPanel, layerPanel, replicasPanel } from "./panels.js";
-import { GRADIENT, relative, scaleFor } from "./scale.js";
-import { ask, element, floats, format } from "./util.js";
+import { onAddress, readAddress, writeAddress } from "./address.js";
+import { Controls, rowNoun } from "./controls.js";
+import { layerPanel, replicasPanel } from "./details.js";
+import { differencePanel, findingId, findingsPanels } from "./findings.js";
+import { load } from "./load.js";
+import { columnsFor } from "./map.js";
+import { noMap, noRuns } from "./messages.js";
+import { legend, paint } from "./scale.js";
+import { clamp, count, element, fill } from "./util.js";
+import { Viewer } from "./viewer.js";
 
-const REFRESH_MS = 3000;
-const MANY_PARAMETERS = 60; // with more, the map opens on blocks
-const VIEW_NAMES = { params: "parameters", blocks: "blocks", taps: "taps", replicas: "replicas" };
+const [POLL_MS, QUICK_POLL_MS] = [3000, 200];
 
-// What the user chose. `from` and `to` are the zoom, and `at` is the steps that were clicked.
-const state = { run: null, view: null, statistic: "norm", filter: "", relative: false, from: null, to: null, layer: null, at: null };
-const loaded = { overview: null, map: null, flow: null, layer: null };
+const state = readAddress();
 const page = {};
-let newest = 0;
+let loaded = null; // what `load` gave, with the choices that it is for
+let problem = null; // why the last load failed
+let painted = {};
+let scrolledTo = null; // the card that was last brought into view
+let [poll, busy, outdated, lastSeries] = [0, false, false, null];
 
-function choose(changes) {
-  Object.assign(state, changes);
-  return load().catch(showError);
+const isVisible = () => !document.hidden && document.body.clientWidth > 0;
+const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);
+
+// Each choice is an entry in the browser's history, but a `series` of them, such as a filter's letters, is one.
+function choose(changes, { replace = false, series = null } = {}) {
+  for (const [name, value] of Object.entries(changes)) state[name] = value === null || value === "" ? null : String(value);
+  writeAddress(state, { replace: replace || (series !== null && series === lastSeries) });
+  lastSeries = series;
+  update();
 }
 
-function showError(error) {
-  page.status.textContent = error.message;
-}
-
-async function load(overview = loaded.overview) {
-  const turn = ++newest;
-  if (overview?.run !== state.run) overview = { ...(await ask("overview", { run: state.run })), run: state.run };
-  if (turn !== newest) return;
-  const views = Object.keys(overview.views);
-  if (!views.includes(state.view)) state.view = overview.params > MANY_PARAMETERS ? "blocks" : views[0];
-  if (!overview.views[state.view]?.includes(state.statistic)) state.statistic = overview.views[state.view]?.[0] ?? "norm";
-  const { run, view, statistic, filter, from, to, layer: name } = state;
-  const query = { run, view, statistic, filter, from, to, name, columns: page.map.columns };
-  let [map, flow, layer] = [null, null, null];
-  if (view) {
-    map = await ask("heat_map", query);
-    Object.assign(map, { values: floats(map.values), norm: floats(map.norm) });
-    const [first, last] = state.at ?? [map.lasts.at(-1), map.lasts.at(-1)];
-    flow = await ask("flow", { ...query, from: first, to: last });
-    flow = flow.step === null ? null : { ...flow, values: floats(flow.values) };
-    if (map.names.includes(name)) layer = await ask("layer", { ...query, step: flow?.step ?? last ?? 0, columns: 300 });
+// One load runs at a time. Choices made meanwhile are loaded next.
+async function update() {
+  // Another run's charts never stand under this one's name, however long the server takes.
+  if (loaded && (loaded.state.run !== state.run || loaded.state.versus !== state.versus)) show(withoutRun());
+  outdated = true;
+  if (busy) return;
+  for (busy = true; outdated && isVisible(); ) {
+    outdated = false;
+    const chosen = { ...state };
+    const columns = columnsFor(page.viewer.node.clientWidth || 1000, chosen.versus && chosen.colour !== "ratio" ? 2 : 1);
+    try {
+      const result = await load(chosen, poll, columns);
+      problem = null;
+      if (state.run !== chosen.run || state.versus !== chosen.versus) continue;
+      state.run = chosen.run = result.runs[0] ?? null; // so that a link keeps its run when a newer one appears
+      if (isVisible()) writeAddress(state, { replace: true });
+      show({ ...result, state: chosen });
+    } catch (error) {
+      problem = error.message;
+      show(loaded && same(loaded.state, state) ? loaded : withoutRun());
+    }
   }
-  if (turn !== newest) return;
-  Object.assign(loaded, { overview, map, flow, layer });
+  busy = false;
+}
+
+const withoutRun = () => ({ known: loaded?.known ?? [], runs: [], state: { ...state } });
+
+function show(result) {
+  loaded = result;
   draw();
 }
 
-function setOptions(select, values, chosen, names = {}) {
-  if ([...select.options].map((option) => option.value).join("\n") !== values.join("\n")) {
-    select.replaceChildren(...values.map((value) => element("option", { value }, Object.hasOwn(names, value) ? names[value] : value)));
-  }
-  select.value = chosen;
-}
-
 function draw() {
-  const { overview, map, flow, layer } = loaded;
-  if (!overview) return;
-  const findings = overview.findings.map((f) => ({ ...f, episode: ["spike", "nonfinite"].includes(f.kind) }));
-  setOptions(page.view, Object.keys(overview.views), state.view, VIEW_NAMES);
-  setOptions(page.statistic, overview.views[state.view] ?? [], state.statistic);
-  page.unzoom.hidden = state.from === null;
-  const drawable = Boolean(map?.values.length);
-  page.map.canvas.hidden = page.legend.hidden = !drawable;
-  page.status.textContent = drawable
-    ? `${map.names.length} ${Object.hasOwn(VIEW_NAMES, state.view) ? VIEW_NAMES[state.view] : `rows of ${state.view}`} · ${overview.sampled} sampled steps${overview.loading ? " · reading…" : ""}`
-    : state.filter ? "No layer matches the filter." : "Waiting for the first sampled step.";
-  if (drawable) {
-    const shown = state.relative ? relative(map.values, map.firsts.length) : map.values;
-    const scale = scaleFor(shown);
-    page.map.draw(map, shown, scale, { flow, layer: state.layer, findings, incidents: overview.incidents });
-    [page.low.textContent, page.high.textContent] = scale.range.map((power) => format(10 ** power, 2) + (state.relative ? "×" : ""));
-  }
-  const width = page.details.clientWidth - 32;
-  page.causes.replaceChildren(...findingsPanel({ ...overview, findings }, show));
-  page.details.replaceChildren(layerPanel(state.layer, layer, width), ...(map ? replicasPanel(map, width) : []));
+  if (!loaded || !document.body.clientWidth) return;
+  const { known, logdir, runs, overview, map, revision } = loaded;
+  page.problem.hidden = !problem;
+  page.problem.textContent = problem && `${problem} The tab keeps trying${overview ? ", and what it shows may be out of date" : ""}.`;
+  page.app.hidden = !known.length && state.run === null;
+  fill(page.empty, [page.app.hidden, logdir], () => [page.app.hidden && logdir !== undefined && noRuns(logdir)]);
+  const colour = loaded.state.colour === "ratio" && runs.length < 2 ? null : loaded.state.colour;
+  page.controls.draw(known, overview?.views ?? [], map, colour);
+  // What is drawn depends on these alone.
+  const { clientWidth, clientHeight } = page.viewer.node;
+  const inputs = [loaded.state, revision, map?.firsts.length, loaded.difference, loaded.absent, problem, clientWidth, clientHeight, document.body.className];
+  drawPanels(inputs);
+  fill(page.legend, inputs, () => drawMap(colour));
 }
 
-// Goes to a finding's or an incident's place on the map.
-async function show({ kind, view, row, layers, steps, episode }) {
-  const statistic = kind === "underflow" ? "underflow_frac" : "norm";
-  const { firsts } = loaded.map ?? { firsts: [] };
-  const reach = firsts.length > 1 ? firsts[1] - firsts[0] : 0; // an incident may fall between two sampled steps
-  const at = episode ? [steps[0], steps[0] + Math.max(reach - 1, 0)] : null;
-  const place = kind === "outlier_rank" ? { view: "replicas", layer: null } : { view, layer: row ?? layers[0] ?? null };
-  page.filter.value = "";
-  await choose({ ...place, statistic, filter: "", from: null, to: null, at });
-  page.map.reveal(state.layer);
+// Returns the legend.
+function drawMap(colour) {
+  const { runs, overview, map, flow, step, difference, loading } = loaded;
+  if (!flow) {
+    page.viewer.say(noMap(loaded, loaded.state, problem));
+    page.status.textContent = "";
+    return [];
+  }
+  const theme = document.body.className;
+  if (painted.map !== map || painted.colour !== colour || painted.theme !== theme) painted = { map, colour, theme, ...paint(map, colour) };
+  const { findings, incidents } = overview;
+  const { open, from, to } = loaded.state;
+  const lasting = findings.find((finding) => findingId(finding) === open && !finding.episode && finding.steps.length);
+  page.viewer.draw(map, painted.images, {
+    runs,
+    flow,
+    difference: difference?.place && difference,
+    layer: flow.layer,
+    step: loaded.state.step === null ? null : step,
+    zoom: [Number(from ?? -Infinity), Number(to ?? Infinity)],
+    episodes: [...incidents.flatMap((each) => (each.earlier ? [] : [each.step])), ...findings.flatMap((each) => (each.episode ? each.steps : []))],
+    layers: findings.flatMap((finding) => finding.layers),
+    span: lasting && [lasting.steps[0], lasting.steps.at(-1)],
+  });
+  page.status.textContent = `${count(map.names.length, rowNoun(map.view))} · ${count(map.steps, "sampled step")}${loading ? " · reading…" : ""}`;
+  return legend(painted.scale);
+}
+
+function drawPanels(inputs) {
+  const { runs, overview, map, flow, layer, step, difference } = loaded;
+  const cards = { open: loaded.state.open, show: reveal };
+  fill(page.causes, [{ ...overview, revision: null }, difference, runs, cards.open], () =>
+    overview ? [difference && differencePanel(difference, cards), ...findingsPanels(overview, runs[1] ? `Findings in ${runs[0]}` : "Findings", cards)] : [],
+  );
+  const width = page.details.clientWidth - 32;
+  const shown = { runs, step, sampled: flow?.step !== null, width, choose, statistic: map?.statistic, asked: loaded.state.layer };
+  fill(page.details, [...inputs, width], () => (flow ? [layerPanel(layer, shown), replicasPanel(map, width)] : []));
+  const open = page.causes.querySelector(".open");
+  if (open && cards.open !== scrolledTo) {
+    const { scrollTop, clientHeight } = page.causes;
+    page.causes.scrollTop = clamp(scrollTop, open.offsetTop + open.offsetHeight + 8 - clientHeight, open.offsetTop - 8);
+  }
+  scrolledTo = open && cards.open;
+}
+
+function reveal(place) {
+  choose({ ...place, filter: null, colour: state.colour === "relative" ? null : state.colour });
+  page.viewer.node.scrollIntoView({ block: "nearest" }); // in a narrow window, the cards stand below the map
 }
 
 function build() {
-  const select = (id, changes) => element("select", { id, onchange: ({ target }) => choose({ [id]: target.value, ...changes }) });
-  const field = (text, control) => element("label", {}, element("span", {}, text), control);
-  const swatch = (kind, text) => element("span", { className: `swatch ${kind}` }, text);
-  const unzoom = () => choose({ from: null, to: null });
-  page.run = select("run", { view: null, layer: null, at: null, from: null, to: null });
-  page.view = select("view", { layer: null });
-  page.statistic = select("statistic");
-  page.filter = element("input", { id: "filter", type: "search", placeholder: "part of a name" });
-  page.filter.oninput = () => choose({ filter: page.filter.value });
-  const colours = element("select", { id: "colours" }, element("option", {}, "absolute"), element("option", {}, "relative to layer"));
-  colours.onchange = () => choose({ relative: colours.selectedIndex === 1 });
-  page.unzoom = element("button", { id: "unzoom", hidden: true, onclick: unzoom }, "All steps");
-  page.map = new HeatMap({
-    unzoom,
-    zoom: (first, last) => choose({ from: loaded.map.firsts[first], to: loaded.map.lasts[last], at: null }),
-    pick: (row, column) =>
-      choose({
-        layer: row === null ? state.layer : loaded.map.names[row],
-        at: column === null ? state.at : [loaded.map.firsts[column], loaded.map.lasts[column]],
-      }),
-  });
-  [page.low, page.high, page.status] = [element("span"), element("span"), element("span", { id: "status" })];
-  const ramp = element("span", { className: "ramp" });
-  ramp.style.background = GRADIENT;
-  page.legend = element("span", { className: "legend" }, page.low, ramp, page.high);
-  page.legend.append(swatch("zero", "zero"), swatch("nonfinite", "NaN or Inf"), swatch("missing", "no gradient"));
-  const fields = { Run: page.run, Rows: page.view, Statistic: page.statistic, Colour: colours, Filter: page.filter };
-  const bar = element("header", {}, ...Object.entries(fields).map(([text, control]) => field(text, control)), page.unzoom);
-  const footer = element("footer", {}, page.legend, page.status, element("span", { className: "hint" }, "Click a cell · drag to zoom"));
+  [page.controls, page.viewer] = [new Controls(state, choose), new Viewer(state, choose)];
+  [page.legend, page.status] = [element("span", { id: "legend" }), element("span", { id: "status" })];
   [page.causes, page.details] = [element("div", { className: "causes" }), element("div", { className: "details" })];
-  page.app = element("div", { id: "app" }, element("main", {}, bar, page.map.node, footer), element("aside", {}, page.causes, page.details));
-}
-
-async function refresh() {
-  const { runs, logdir } = await ask("runs");
-  if (!runs.length) return document.body.replaceChildren(emptyState(logdir));
-  if (!page.app.isConnected) document.body.replaceChildren(page.app);
-  if (!runs.includes(state.run)) state.run = runs.at(-1);
-  setOptions(page.run, runs, state.run);
-  const run = state.run;
-  const overview = { ...(await ask("overview", { run })), run };
-  if (run === state.run && JSON.stringify(overview) !== JSON.stringify(loaded.overview)) await load(overview);
+  [page.problem, page.empty] = [element("div", { id: "problem", role: "alert", hidden: true }), element("div")];
+  const footer = element("footer", {}, page.legend, page.status);
+  const main = element("main", {}, page.controls.node, page.viewer.node, footer);
+  page.app = element("div", { id: "app", hidden: true }, main, element("aside", {}, page.causes, page.details));
+  document.body.replaceChildren(page.problem, page.empty, page.app);
 }
 
 function followTheme() {
@@ -148,9 +155,15 @@ export async function render() {
   await new Promise((onload) => document.head.append(element("link", { rel: "stylesheet", href: "./style.css", onload })));
   build();
   followTheme();
-  new ResizeObserver(draw).observe(page.map.node);
+  onAddress(() => {
+    Object.assign(state, readAddress());
+    lastSeries = null;
+    update();
+  });
+  new ResizeObserver(() => requestAnimationFrame(update)).observe(page.viewer.node);
   for (;;) {
-    if (!document.hidden && document.body.clientWidth) await refresh().catch(showError);
-    await new Promise((resolve) => setTimeout(resolve, loaded.overview?.loading || !document.body.clientWidth ? 200 : REFRESH_MS));
+    poll = Date.now();
+    await update();
+    await new Promise((resolve) => setTimeout(resolve, loaded?.loading || !isVisible() ? QUICK_POLL_MS : POLL_MS));
   }
 }

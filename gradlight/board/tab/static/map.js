@@ -1,178 +1,218 @@
-// The heat map of layer by step, with the global norm above it and the flow along depth beside it.
+// The heat map of layer by step, with the whole model's curves above it and the flow along depth beside it.
 
-import { drawCurves } from "./charts.js";
-import { box, clamp, colour, decades, element, format, isNonFinite, isPositive, label, logRange, surface } from "./util.js";
+import { badge, box, colour, label, surface } from "./canvas.js";
+import { axisFor, drawCurve, drawGrid, ink } from "./charts.js";
+import { shortened } from "./names.js";
+import { clamp, element, format, isMissing, isNonFinite, roundUp } from "./util.js";
 
-const [TOP, BOTTOM, FLOW, GAP] = [84, 24, 150, 18];
+const [LANE, TITLE, BOTTOM, GAP, MARGIN, TALLEST_ROW] = [20, 16, 26, 16, 14, 40];
 
+// The widths of the labels at their widest, and of the flow, which a narrow window does without.
+const sides = (width) => ({ labels: clamp(0.3 * width, 110, 280), flow: width < 560 ? 0 : clamp(0.15 * width, 100, 150) });
+
+// At least two pixels a column, so that a one-step spike can be seen.
+export function columnsFor(width, panes) {
+  const { labels, flow } = sides(width);
+  return Math.max(Math.floor((width - labels - flow - GAP) / panes / 50), 2) * 25;
+}
+
+// `data` is the server's map, and `images` has its cells for each pane. `marks` has the `runs`, the chosen `layer` and
+// `step`, the `flow` at that step, the `zoom`, and what to point out: `episodes`, `layers`, `span` and `difference`.
 export class HeatMap {
-  // `on` has pick(row, column), zoom(firstColumn, lastColumn) and unzoom().
-  constructor(on) {
-    this.canvas = element("canvas", { id: "map", role: "img", ariaLabel: "Heat map of layer by step" });
-    this.tip = element("div", { className: "tip", hidden: true });
-    this.band = element("div", { className: "band", hidden: true });
-    this.node = element("div", { className: "map" }, this.canvas, this.band, this.tip);
-    this.canvas.onmousedown = (event) => (this.pressed = this.cellAt(event));
-    this.canvas.onmousemove = (event) => this.hover(event);
-    this.canvas.onmouseleave = () => this.release();
-    this.canvas.ondblclick = on.unzoom;
-    this.canvas.onmouseup = (event) => {
-      const [from, to] = [this.pressed, this.cellAt(event)];
-      this.release();
-      if (!from || !to) return;
-      if (Math.abs(to.x - from.x) < 6 || from.column === to.column) on.pick(to.row, to.column);
-      else on.zoom(Math.min(from.column, to.column), Math.max(from.column, to.column));
-    };
-  }
-
-  release() {
-    this.pressed = null;
-    this.tip.hidden = this.band.hidden = true;
-  }
-
-  // At least two pixels a column, so that a one-step spike can be seen.
-  get columns() {
-    return Math.max(Math.floor((this.node.clientWidth - FLOW - GAP - 240) / 2), 50);
-  }
-
-  cellAt({ offsetX, offsetY }) {
-    if (!this.data) return null;
-    const { x, y, width, height } = this.area;
-    const { names, firsts } = this.data;
-    const row = Math.floor(((offsetY - y) / height) * names.length);
-    const column = Math.floor(((offsetX - x) / width) * firsts.length);
-    const inside = column >= 0 && column < firsts.length;
-    return { x: offsetX, row: row >= 0 && row < names.length ? row : null, column: inside ? column : null };
-  }
-
-  hover(event) {
-    const cell = this.cellAt(event);
-    this.tip.hidden = !cell || (cell.row === null && cell.column === null);
-    if (this.tip.hidden) return;
-    const { names, firsts, lasts, values, norm } = this.data;
-    const lines = [element("b", {}, cell.row === null ? "global norm" : names[cell.row])];
-    if (cell.column !== null) {
-      const [first, last] = [firsts[cell.column], lasts[cell.column]];
-      const value = cell.row === null ? norm[cell.column] : values[cell.row * firsts.length + cell.column];
-      lines.push(element("div", {}, `${first === last ? `step ${first}` : `peak of steps ${first}–${last}`}: ${format(value)}`));
-    }
-    this.tip.replaceChildren(...lines);
-    const left = Math.min(event.offsetX + 14, this.node.clientWidth - this.tip.offsetWidth - 8);
-    Object.assign(this.tip.style, { left: `${left}px`, top: `${event.offsetY + 14}px` });
-    this.band.hidden = !this.pressed;
-    if (this.pressed) {
-      const [from, width] = [Math.min(this.pressed.x, cell.x), Math.abs(this.pressed.x - cell.x)];
-      Object.assign(this.band.style, { left: `${from}px`, width: `${width}px`, height: this.canvas.style.height });
-    }
-  }
-
-  // `marks` has the chosen step and layer, the flow at that step, and the findings and incidents.
-  draw(data, shown, scale, marks) {
+  constructor(canvas, { width, height }, data, images, marks) {
+    Object.assign(this, { data, marks });
     const rows = data.names.length;
-    const total = this.node.clientWidth;
-    const rowHeight = clamp((this.node.clientHeight - TOP - BOTTOM - 4) / rows, 1, 44);
-    const context = surface(this.canvas, total, TOP + rows * rowHeight + BOTTOM);
-    const longest = data.names.reduce((a, b) => (b.length > a.length ? b : a), "global norm");
-    const x = clamp(context.measureText(longest).width + 30, 120, 240);
-    this.data = data;
-    this.area = { x, y: TOP, width: total - x - FLOW - GAP, height: rows * rowHeight };
-    this.across = (column) => x + (column / data.firsts.length) * this.area.width;
-    this.down = (row) => TOP + row * rowHeight;
-    label(context, "global norm", 4, 38);
-    drawCurves(context, { ...this.area, y: 14, height: TOP - 24 }, [data.norm], [colour("accent")]);
-    this.drawCells(context, shown, scale);
-    this.drawAxes(context, rowHeight, marks.layer);
-    this.drawFlow(context, rowHeight, marks.flow);
-    this.drawMarks(context, rowHeight, marks);
-  }
-
-  drawCells(context, shown, scale) {
-    const { x, y, width, height } = this.area;
-    const tile = element("canvas", { width: 6, height: 6 }).getContext("2d");
-    tile.fillStyle = colour("hatch");
-    for (let i = 0; i < 6; i++) tile.fillRect(i, 5 - i, 1, 1);
-    context.fillStyle = context.createPattern(tile.canvas, "repeat");
-    context.fillRect(x, y, width, height);
-    const image = new ImageData(this.data.firsts.length, this.data.names.length);
-    shown.forEach((value, i) => image.data.set(scale.of(value), 4 * i));
-    const cells = element("canvas", { width: image.width, height: image.height });
-    cells.getContext("2d").putImageData(image, 0, 0);
-    context.imageSmoothingEnabled = false;
-    context.drawImage(cells, x, y, width, height);
-  }
-
-  drawAxes(context, rowHeight, chosen) {
-    const { x, y, width, height } = this.area;
-    const { names, firsts, lasts, stages } = this.data;
-    const stride = Math.ceil(12 / rowHeight);
-    const chosenRow = names.indexOf(chosen);
-    names.forEach((name, row) => {
-      if (row !== chosenRow && (row % stride || (chosenRow >= 0 && Math.abs(row - chosenRow) < stride))) return;
-      let text = name;
-      for (let cut = 1; context.measureText(text).width > x - 22; cut++) text = `…${name.slice(cut)}`;
-      label(context, text, x - 12, this.down(row + 0.5), "right", row === chosenRow ? "accent" : "text");
+    const strips = Math.max(data.strips.length, 1);
+    this.strip = Math.floor(clamp((height - LANE - TITLE - BOTTOM - rows * TALLEST_ROW) / strips, 48, 96));
+    this.top = LANE + (marks.runs.length > 1 ? TITLE : 0) + strips * this.strip + 4;
+    this.rowHeight = clamp((height - this.top - BOTTOM - 1) / rows, 1, TALLEST_ROW);
+    this.bottom = this.down(rows);
+    this.context = surface(canvas, width, this.bottom + BOTTOM);
+    const room = sides(width);
+    const measure = (text) => this.context.measureText(text).width;
+    this.labels = shortened(data.names, (text) => measure(text) <= room.labels - MARGIN - 4);
+    const longest = this.labels.reduce((a, b) => (b.length > a.length ? b : a));
+    this.left = Math.round(clamp(measure(longest) + MARGIN + 10, 110, room.labels));
+    this.paneWidth = Math.floor((width - this.left - room.flow - 4) / images.length) - (room.flow || images.length > 1 ? GAP : 0);
+    this.panes = images.map((_, pane) => this.left + pane * (this.paneWidth + GAP));
+    this.drawLabels();
+    this.panes.forEach((x, pane) => {
+      this.drawStrips(x, pane);
+      this.drawCells(x, images[pane]);
+      this.drawStages(x);
+      this.drawSteps(x, this.drawChoice(x));
     });
-    const rough = Math.max(((lasts.at(-1) - firsts[0]) * 70) / width, 1);
-    const tick = [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(rough))).find((size) => size >= rough);
+    this.drawMarks();
+    if (room.flow && marks.flow) this.drawFlow(width - room.flow - 2, room.flow - MARGIN);
+  }
+
+  down = (row) => this.top + row * this.rowHeight;
+  across = (column) => (column / this.data.firsts.length) * this.paneWidth;
+
+  // A step's place in columns: the middle of its own, or the border between two if it was not sampled.
+  placeOf(step) {
+    const { firsts, lasts } = this.data;
+    if (step < this.marks.zoom[0] || step > this.marks.zoom[1]) return null;
+    const column = lasts.findIndex((last) => last >= step);
+    return column < 0 ? lasts.length : column + (firsts[column] <= step ? 0.5 : 0);
+  }
+
+  // `row` and `column` are null outside the cells. `nearest` is the closest column of the given pane.
+  cellAt(x, y, pane = Math.max(this.panes.findLastIndex((start) => start <= x), 0)) {
+    const { names, firsts } = this.data;
+    const row = Math.floor((y - this.top) / this.rowHeight);
+    const column = Math.floor(((x - this.panes[pane]) / this.paneWidth) * firsts.length);
+    const nearest = clamp(column, 0, firsts.length - 1);
+    return { x, pane, nearest, row: row >= 0 && row < names.length ? row : null, column: column === nearest ? column : null };
+  }
+
+  drawLabels() {
+    const { context, left, rowHeight } = this;
+    const stride = Math.ceil(10.5 / rowHeight);
+    const chosen = this.data.names.indexOf(this.marks.layer);
+    context.save();
+    if (stride * rowHeight < 13) context.font = context.font.replace("11px", "10px");
+    this.labels.forEach((text, row) => {
+      if (row !== chosen && (row % stride || (chosen >= 0 && Math.abs(row - chosen) < stride))) return;
+      label(context, text, left - 12, this.down(row + 0.5), "right", row === chosen ? "accent" : "text", left - MARGIN);
+    });
+    context.restore();
+    label(context, "step", left - 12, this.bottom + 14, "right");
+  }
+
+  // Side by side, each pane has its own run's curves. A single pane has those of all runs.
+  drawStrips(x, pane) {
+    const { context, paneWidth: width } = this;
+    const { runs } = this.marks;
+    const own = [...runs.keys()].filter((run) => this.panes.length === 1 || run === pane);
+    if (runs.length > 1) {
+      let at = x;
+      for (const [text, inkName] of own.flatMap((run, i) => [...(i ? [["over", "muted"]] : []), [runs[run], ink(run)]])) {
+        const most = width / own.length - 20;
+        label(context, text, at, LANE + 6, "left", inkName, most);
+        at += Math.min(context.measureText(text).width, most) + 5;
+      }
+    }
+    this.data.strips.forEach(([name, series], index) => {
+      const area = { x, y: this.top - (this.data.strips.length - index) * this.strip + 5, width, height: this.strip - 17 };
+      const axis = axisFor(series);
+      if (!pane) label(context, name, x - 42, area.y + area.height / 2, "right", "text", x - 44);
+      drawGrid(context, area, axis, !pane);
+      for (const run of own.toReversed()) drawCurve(context, area, axis, series[run], ink(run));
+    });
+  }
+
+  drawCells(x, image) {
+    const { context } = this;
+    const area = [x, this.top, this.paneWidth, this.bottom - this.top];
+    const tile = element("canvas", { width: 6, height: 6 }).getContext("2d");
+    for (let i = 0; i < 6; i++) box(tile, "hatch", i, 5 - i, 1, 1);
+    context.fillStyle = context.createPattern(tile.canvas, "repeat");
+    context.fillRect(...area);
+    context.imageSmoothingEnabled = false;
+    context.drawImage(image, ...area);
+  }
+
+  drawStages(x) {
+    const { context, paneWidth } = this;
+    const { stages } = this.data;
+    if (!stages.some(Boolean)) return;
+    stages.forEach((stage, row) => {
+      if (row > 0 && stage === stages[row - 1]) return;
+      if (row > 0) box(context, "page", x, this.down(row) - 1.5, paneWidth, 3);
+      box(context, "page", x + paneWidth - 50, this.down(row), 50, 15);
+      label(context, `stage ${stage}`, x + paneWidth - 4, this.down(row) + 8, "right", "text");
+    });
+  }
+
+  // Wide columns are each labelled with their step, and narrow ones at round numbers. `taken` is left free.
+  drawSteps(x, taken) {
+    const { context } = this;
+    const { firsts, lasts } = this.data;
+    const room = context.measureText(String(lasts.at(-1))).width + 12;
+    const tick = this.across(1) > 8 ? 1 : roundUp(Math.max(((lasts.at(-1) - firsts[0]) * 2.2 * room) / this.paneWidth, 1));
+    const stride = tick === 1 ? roundUp(Math.max(room / this.across(1), 1)) : 1;
     let free = -Infinity;
     firsts.forEach((first, column) => {
       const round = Math.floor(lasts[column] / tick) * tick;
-      const at = this.across(column + 0.5);
-      if ((column > 0 && round <= lasts[column - 1]) || at < free) return;
-      box(context, "muted", at, y + height, 1, 4);
-      label(context, String(Math.max(round, first)), at, y + height + 13, "center");
-      free = at + 48;
-    });
-    label(context, "step", x - 12, y + height + 13, "right");
-    stages.forEach((stage, row) => {
-      if (!stages.some(Boolean) || (row > 0 && stage === stages[row - 1])) return;
-      if (row > 0) box(context, "page", x, this.down(row) - 1.5, width, 3);
-      box(context, "page", x + width - 50, this.down(row), 50, 15);
-      label(context, `stage ${stage}`, x + width - 4, this.down(row) + 8, "right", "text");
+      const at = x + this.across(column + 0.5);
+      if (column % stride || (column > 0 && round <= lasts[column - 1]) || at < free) return;
+      if (taken && at + room / 2 > taken[0] && at - room / 2 < taken[1]) return;
+      box(context, "muted", Math.floor(at), this.bottom, 1, 4);
+      label(context, String(Math.max(round, first)), at, this.bottom + 14, "center");
+      free = at + room - 0.5;
     });
   }
 
-  drawFlow(context, rowHeight, flow) {
-    if (!flow || flow.values.length !== this.data.names.length) return;
-    const { y, height } = this.area;
-    const [x, width] = [this.area.x + this.area.width + GAP, FLOW - 14];
-    const [low, high] = logRange([flow.values]);
-    const range = [low - 0.08 * (high - low), high];
-    const reach = (power) => ((power - range[0]) / (range[1] - range[0])) * width;
-    label(context, "flow along depth", x, y - 40);
-    label(context, `at step ${flow.step}`, x, y - 26, "left", "text");
-    for (const power of decades(range, 3)) {
-      box(context, "line", Math.round(x + reach(power)), y - 4, 1, height + 4);
-      label(context, format(10 ** power), x + reach(power), y - 10, "center");
+  // Outlines the chosen row and column, or draws a line at a step that has no column. Returns where its label is.
+  drawChoice(x) {
+    const { context, top, bottom, paneWidth } = this;
+    const outline = (...rectangle) => {
+      for (const [inkName, lineWidth] of [["page", 3], ["text", 1.25]]) {
+        Object.assign(context, { strokeStyle: colour(inkName), lineWidth }).strokeRect(...rectangle);
+      }
+    };
+    const row = this.data.names.indexOf(this.marks.layer);
+    if (row >= 0) outline(x - 1.5, this.down(row) - 1.5, paneWidth + 3, this.rowHeight + 3);
+    const { step, flow } = this.marks;
+    const place = step === null ? null : this.placeOf(step);
+    if (place === null) return null;
+    const half = place % 1 ? this.across(0.5) + 2.5 : 0;
+    outline(x + this.across(place) - half, top - 1.5, 2 * half, bottom - top + 3);
+    const text = flow?.step === null ? `${step}, not sampled` : String(step);
+    return badge(context, text, x + this.across(place), bottom + 14, "text", [x - 4, x + paneWidth + 4]);
+  }
+
+  drawMarks() {
+    const { context, left, paneWidth, rowHeight } = this;
+    const { episodes, layers, span, difference, zoom } = this.marks;
+    const { names } = this.data;
+    if (span && span[0] <= zoom[1] && span[1] >= zoom[0]) {
+      const [first, last] = span.map((step) => this.placeOf(clamp(step, ...zoom)));
+      box(context, "bad", left + this.across(Math.floor(first)), LANE - 4, this.across(Math.ceil(last) - Math.floor(first)), 3);
     }
-    const thickness = rowHeight > 5 ? Math.min(rowHeight - 2, 16) : rowHeight;
-    flow.values.forEach((value, row) => {
-      const length = isPositive(value) ? reach(Math.log10(value)) : isNonFinite(value) ? width : 0;
-      box(context, isPositive(value) ? "accent" : "bad", x, this.down(row + 0.5) - thickness / 2, length, thickness);
-    });
-  }
-
-  drawMarks(context, rowHeight, { flow, layer, findings, incidents }) {
-    const { x, y, width, height } = this.area;
-    const { names, firsts, lasts } = this.data;
-    const columnOf = (step) => (step < firsts[0] ? -1 : lasts.findIndex((last) => last >= step));
-    const episodes = [...incidents.map(({ step }) => step), ...findings.flatMap((f) => (f.episode ? f.steps : []))];
-    for (const column of new Set(episodes.map(columnOf))) {
-      if (column >= 0) label(context, "▼", this.across(column + 0.5), 7, "center", "bad");
+    for (const place of new Set(episodes.map((step) => this.placeOf(step)))) {
+      if (place !== null) label(context, "▼", left + this.across(place), 9, "center", "bad");
     }
-    const named = findings.flatMap((finding) => finding.layers);
-    names.forEach((name, row) => {
-      if (!named.some((other) => other === name || other.startsWith(`${name}.`))) return;
-      box(context, "bad", x - 7, this.down(row), 4, Math.max(rowHeight, 3));
-    });
-    Object.assign(context, { strokeStyle: colour("text"), lineWidth: 1.5 });
-    const [column, row] = [flow ? columnOf(flow.step) : -1, names.indexOf(layer)];
-    if (column >= 0) context.strokeRect(this.across(column) - 1, y - 1, width / firsts.length + 2, height + 2);
-    if (row >= 0) context.strokeRect(x - 1, this.down(row) - 1, width + 2, rowHeight + 2);
+    // A block's row is marked if a finding names any of its parts.
+    const named = new Set(layers.flatMap((layer) => layer.split(".").map((_, i, path) => path.slice(0, i + 1).join("."))));
+    names.forEach((name, row) => named.has(name) && box(context, "bad", left - 8, this.down(row), 3, Math.max(rowHeight, 3)));
+    const place = difference ? this.placeOf(difference.step) : null;
+    if (place === null) return;
+    const row = names.findIndex((name) => `${difference.layer}.`.startsWith(`${name}.`) || name.startsWith(`${difference.layer}.`));
+    for (const x of this.panes) {
+      const at = x + this.across(Math.floor(place));
+      for (let y = LANE + TITLE; y < this.bottom; y += 8) {
+        box(context, "page", at - 2, y, 4, 5);
+        box(context, "good", at - 1, y, 2, 5);
+      }
+      if (row >= 0) box(context, "good", x - 4, this.down(row), 3, Math.max(rowHeight, 3));
+    }
+    const x = this.panes.at(-1);
+    badge(context, "first difference", x + this.across(Math.floor(place)), 9, "good", [x, x + paneWidth]);
   }
 
-  reveal(layer) {
-    const row = this.data?.names.indexOf(layer) ?? -1;
-    if (row >= 0) this.node.scrollTop = this.down(row) - this.node.clientHeight / 2;
+  drawFlow(x, width) {
+    const { context, top, bottom, rowHeight } = this;
+    const { step, values } = this.marks.flow;
+    label(context, "along depth", x, top - 40);
+    label(context, step === null ? "no sample here" : `at step ${step}`, x, top - 26, "left", "text");
+    if (step === null) return;
+    const axis = axisFor(values, { fromZero: true });
+    const ticks = axis.ticks(width / 44);
+    ticks.forEach((tick, index) => {
+      const at = Math.round(x + axis.at(tick) * width);
+      box(context, "line", at, top - 4, 1, bottom - top + 4);
+      label(context, format(tick), at, top - 10, index === 0 ? "left" : index === ticks.length - 1 ? "right" : "center");
+    });
+    const thickness = (rowHeight > 5 ? Math.min(rowHeight - 2, 16) : rowHeight) / values.length;
+    const zero = axis.at(0) * width;
+    values.forEach((own, run) =>
+      own.forEach((value, row) => {
+        if (isMissing(value)) return;
+        const [inkName, from, to] = isNonFinite(value) ? ["bad", 0, width] : [ink(run), zero, axis.at(value) * width];
+        box(context, inkName, x + from, this.down(row + 0.5) + (run - values.length / 2) * thickness, to - from, thickness);
+      }),
+    );
   }
 }

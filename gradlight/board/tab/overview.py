@@ -1,0 +1,46 @@
+"""What the tab says of a run as a whole: its views, its findings, what was checked, and its incidents."""
+
+import dataclasses
+import functools
+import uuid
+from typing import Any
+
+from gradlight.board.tab import evidence
+from gradlight.board.tab.views import Views
+from gradlight.diagnosis import EPISODES, diagnose
+from gradlight.events.gradients import Gradients
+from gradlight.events.reader import Run
+
+_OF_AN_INCIDENT = ("step", "kind", "message", "layers", "path", "replay", "earlier")
+
+
+class Snapshot:
+    """A run as it was last read. `revision` tells the page whether what it has drawn is still true."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.views, self.revision = run, Views(Gradients(run)), uuid.uuid4().hex
+
+    @functools.cached_property
+    def overview(self) -> dict[str, Any]:
+        views, gradients = self.views, self.views.gradients
+        diagnosis = diagnose(gradients) if gradients and not self.run.behind else None
+        findings = [
+            dataclasses.asdict(each) | {"episode": each.kind in EPISODES, "place": evidence.of_finding(views, each)}
+            for each in (diagnosis.findings if diagnosis else ())
+        ]
+        incidents = [
+            {key: each.get(key) for key in _OF_AN_INCIDENT}
+            | {"place": evidence.of_event(views, each["layers"], each["step"])}
+            for each in gradients.incidents
+        ]
+        return {
+            "revision": self.revision,
+            "loading": self.run.behind,
+            "measured": gradients.has_rows,
+            "views": list(views.statistics.items()),
+            "findings": findings,
+            "checked": diagnosis.checked if diagnosis else [],
+            "not_checked": diagnosis.not_checked if diagnosis else {},
+            "damage": self.run.damage,
+            "incidents": incidents,
+        }

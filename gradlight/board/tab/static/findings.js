@@ -1,0 +1,76 @@
+// What stands beside the map and leads to it: the first difference, findings, what was checked, and incidents.
+
+import { count, element, format, note, section, words } from "./util.js";
+
+// These name the card that is open, in the URL.
+export const findingId = ({ kind, layers }) => [kind, ...layers.slice(0, 1)].join(":");
+const incidentId = ({ kind, step }) => `${kind}@${step}`;
+
+// A click on a closed card opens it, and shows its place on the map. An open card's text can be selected.
+function card({ id, title, subject, place, className = "" }, { open, show }, ...content) {
+  const isOpen = id === open;
+  const heading = element("button", { id: `card-${id}`, ariaExpanded: isOpen }, element("b", {}, title), " ", element("code", {}, subject));
+  const onclick = ({ target }) => (!isOpen || heading.contains(target)) && show({ ...place, open: id });
+  return element("article", { className: `card ${className} ${isOpen ? "open" : ""}`, onclick }, heading, ...content);
+}
+
+const remedy = (title, ...content) => element("p", { className: "remedy" }, element("b", {}, title), " ", ...content);
+
+function numbers(evidence) {
+  const rows = Object.entries(evidence).filter(([, value]) => typeof value === "number");
+  const shown = (value) => (Number.isSafeInteger(value) ? String(value) : format(value));
+  const pairs = rows.map(([name, value]) => element("span", {}, `${words(name)} `, element("b", {}, shown(value))));
+  return pairs.length > 0 && element("p", { className: "numbers" }, ...pairs);
+}
+
+function findingCard(finding, cards) {
+  const { kind, layers, message, evidence, certain, place } = finding;
+  return card(
+    { id: findingId(finding), title: words(kind), subject: layers[0] ?? "", place },
+    cards,
+    note(message.slice(0, message.length - finding.remedy.length), "what"),
+    remedy("Remedy", finding.remedy),
+    numbers(evidence),
+    note(certain ? "This is a fact about the program." : "This is judged from the measurements.", "basis"),
+  );
+}
+
+function incidentCard(incident, cards) {
+  const { kind, step, message, earlier, replay, path, place } = incident;
+  return card(
+    { id: incidentId(incident), title: `step ${step}`, subject: words(kind) + (earlier ? ", earlier attempt" : ""), place, className: `brief ${earlier ? "earlier" : ""}` },
+    cards,
+    note(message, "what"),
+    earlier && note("The run was resumed from before this step, so the map shows the later attempt."),
+    path ? remedy(replay ? "Replay" : "Saved in", element("code", {}, replay ?? path)) : note("It was not saved for replay."),
+  );
+}
+
+function verdict({ loading, measured, damage }) {
+  if (loading) return note("Reading the run…");
+  if (!measured) return note("No gradients have been sampled, so there is no verdict.");
+  return damage.length ? note("Nothing looks wrong in what could be read.") : note("✓ Nothing looks wrong.", "good");
+}
+
+function coverage({ checked, not_checked }) {
+  const reasons = Map.groupBy(Object.entries(not_checked), ([, reason]) => reason);
+  const gaps = [...reasons].map(([reason, kinds]) => note(`Not checked: ${kinds.map(([kind]) => words(kind)).join(", ")}, because ${reason}.`));
+  const summary = element("summary", { id: "checked-kinds" }, `Checked for ${count(checked.length, "kind")} of fault`);
+  return [checked.length > 0 && element("details", { id: "checked" }, summary, note(checked.map(words).join(", "))), ...gaps];
+}
+
+export function differencePanel({ same, step, layer, cause, message, place }, cards) {
+  if (same || !place) return section("difference", "Difference", note(message, same ? "good" : "note"));
+  const entry = { id: "difference", title: `${cause} at step ${step}`, subject: layer ?? "", place, className: "difference" };
+  return section("difference", "First difference", card(entry, cards, note(message, "what")));
+}
+
+// `cards` has the id of the `open` card, and `show`, which takes the choices that show a card's place.
+export function findingsPanels(overview, title, cards) {
+  const { findings, incidents, damage } = overview;
+  const found = findings.length ? findings.map((finding) => findingCard(finding, cards)) : [verdict(overview)];
+  return [
+    section("findings", title, ...found, ...damage.map((sentence) => note(sentence)), ...coverage(overview)),
+    incidents.length > 0 && section("incidents", count(incidents.length, "incident"), ...incidents.map((each) => incidentCard(each, cards))),
+  ];
+}
