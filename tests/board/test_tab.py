@@ -1,31 +1,25 @@
-"""The tab in a real browser, against a real TensorBoard on loopback."""
+"""The tab in a real browser. The tests share one page and one TensorBoard, and each has runs of its own."""
 
-import base64
 import contextlib
 import re
 import shutil
 import time
-import urllib.request
 
-import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 import gradlight as gl
-from gradlight.board.tab.library import Library
-from gradlight.events import encoding, tags
-from gradlight.events.writer import EventWriter
-from tests.cli.program import started
+from gradlight.events import tags
+from tests.board import runs
+from tests.board.browser import WIDE, Tab, reverse_proxy, tensorboard
 from tests.diagnosis import planted
 from tests.needs import need
-from tests.ranks import free_port
-from tests.training.harness import trainer
-from tests.training.helpers import Any, ones
 
-HOSTILE = "<img src=x onerror=document.title='run'>"
-PINK = [255, 61, 139, 255]
-expect.set_options(timeout=30_000)
+pytestmark = pytest.mark.slow
+HOSTILE = "<img src=x onerror=document_title='run'> &#=%+"
+PINK, YELLOW = [255, 61, 139, 255], [253, 231, 37, 255]
+NAMES = ["a.weight", "b.weight", "c.weight"]
 
 
 @pytest.fixture(scope="module")
@@ -36,129 +30,346 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=quiet)
 
 
-@contextlib.contextmanager
-def board(browser, folder, *flags):
-    """Yields the page. It must raise no error, and ask for nothing beyond its own server."""
-    address, problems = f"http://127.0.0.1:{free_port()}", []
-    options = [
-        "--logdir=logs",
-        "--host=127.0.0.1",
-        f"--port={address.rpartition(':')[2]}",
-        "--reload_interval=1",
-        *flags,
-    ]
-    with started("-m", "tensorboard.main", *options, cwd=folder) as process:
-        deadline = time.monotonic() + 90
-        while address not in process.output():
-            assert process.poll() is None and time.monotonic() < deadline, process.output()
-            time.sleep(0.1)
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).close()
-        with contextlib.closing(browser.new_page(viewport={"width": 1300, "height": 800})) as page:
-            page.on("pageerror", lambda error: problems.append(error))
-            page.on("request", lambda r: r.url.startswith((address, "data:", "blob:")) or problems.append(r.url))
-            page.goto(f"{address}/#gradlight")
-            yield page
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    return tmp_path_factory.mktemp("board") / "logs"
+
+
+@pytest.fixture(scope="module")
+def port(browser, logs):
+    logs.mkdir()
+    with tensorboard(logs.parent, "--logdir=logs", "--path_prefix=/team/board") as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def shared(browser, port):
+    with contextlib.closing(Tab(browser, f"http://127.0.0.1:{port}/team/board/")) as tab:
+        yield tab
+
+
+@pytest.fixture
+def tab(shared):
+    yield shared
+    shared.page.unroute_all()
+    shared.page.set_viewport_size(WIDE)
+    problems, shared.problems[:] = list(shared.problems), []
     assert problems == []
 
 
-def pixels(tab, colour):
-    script = """(canvas, colour) => {
-        const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-        let count = 0;
-        for (let i = 0; i < data.length; i += 4) count += colour.every((value, k) => data[i + k] === value);
-        return count;
-    }"""
-    return tab.locator("#map").evaluate(script, colour)
+def test_from_a_finding_to_its_evidence_and_remedy(tab, logs):
+    net = runs.stack()
+    nn.init.constant_(net[2].bias[2:], -30)
+    runs.train(logs / "broken", net, range(40), nan_at=12, guard=True, ignore=["epsilon"])
+    tab.open(run="broken", filter="bias")
+    expect(tab("#findings")).to_contain_text("Not checked: epsilon, because it is turned off.")
+    expect(tab("#checked")).to_contain_text("stale gradient")
+    assert tab.pixels(PINK) > 500
+
+    tab("#findings .card", has_text="never fire").click()
+    expect(tab(".open .remedy")).to_contain_text("Check the bias and initialisation of 2")
+    expect(tab("#view")).to_have_value("act")
+    expect(tab("#layer .name")).to_have_text("3")
+    assert float(tab.value("dead_frac").inner_text()) >= 14 / 16
+
+    tab("#findings .card", has_text="NaN").click()
+    expect(tab(".open .remedy")).to_contain_text("gl.replay(")
+    expect(tab("#layer .name")).to_have_text("2.weight")
+    expect(tab.value("norm")).to_have_text("NaN or Inf")
+    expect(tab("#layer")).to_contain_text("at step 12")
+    expect(tab("#layer")).to_contain_text("magnitudes at step 9")
 
 
+def test_two_runs_share_one_scale_and_have_a_ratio(tab, logs):
+    runs.write(logs / "small", NAMES, range(40), lambda step, row: 10.0**row)
+    runs.write(logs / "large", NAMES[1:], range(40), lambda step, row: 100.0)
+    tab.open(run="small", layer="b.weight", step=5, **{"from": 2, "to": 30})
+    tab("#versus").select_option("large")
+    expect(tab.value("norm")).to_have_text(["10", "100"])
+    expect(tab("#range")).to_have_text("1100")
+    left, right = (x for step, x in tab.step_labels() if step == 17)
+    middle, last = (tab.text(name)["y"] for name in NAMES[1:])
+    assert tab.colour_at(left, last) == tab.colour_at(right, last) == tab.colour_at(right, middle) == YELLOW
+    assert tab.colour_at(left, middle) != YELLOW
+
+    tab("#colour").select_option("ratio")
+    expect(tab("#range")).to_have_text("0.1\N{MULTIPLICATION SIGN}10\N{MULTIPLICATION SIGN}")
+    tab.page.mouse.move(*tab.point(20, "b.weight"))
+    expect(tab(".tip")).to_contain_text("ratio: 0.1\N{MULTIPLICATION SIGN}")
+
+    tab("#run").select_option("large")
+    expect(tab.value("norm")).to_have_text(["100", "10"])
+    kept = {"layer": "b.weight", "step": "5", "from": "2", "to": "30", "colour": "ratio"}
+    assert tab.choices == {"run": "large", "versus": "small", **kept}
+
+
+def test_back_and_a_second_browser_give_the_same_view(tab, logs, browser):
+    runs.train(logs / HOSTILE, runs.stack(), range(12))
+    tab.open(run=HOSTILE)
+    tab("#statistic").select_option("abs_max")
+    tab("#filter").press_sequentially("weig")
+    tab.page.mouse.click(*tab.point(7, "2.weight"))
+    chosen = {"run": HOSTILE, "statistic": "abs_max", "filter": "weig", "layer": "2.weight", "step": "7"}
+    assert tab.choices == chosen
+    tab("#map").press("+")
+    assert tab.choices == chosen | {"from": "4", "to": "10"}
+
+    def seen(tab):
+        return [each["text"] for each in tab.texts], tab("#layer").inner_text(), tab("#filter").input_value()
+
+    with contextlib.closing(Tab(browser, tab.address)) as other:
+        other.page.goto(tab.page.url)
+        assert seen(other) == seen(tab)
+    for expected in (chosen, {key: chosen[key] for key in ("run", "statistic", "filter")}):
+        tab.page.go_back()
+        assert tab.choices == expected
+    tab.page.go_back()
+    expect(tab("#filter")).to_have_value("")
+    expect(tab("#status")).to_have_text("8 parameters · 12 sampled steps")
+    expect(tab("#statistic")).to_have_value("abs_max")
+    assert tab("img").count() == 0
+
+    tab.open(run="elsewhere", step="soon")
+    expect(tab("#message")).to_contain_text("There is no run elsewhere")
+    expect(tab("#map")).to_be_hidden()
+
+
+@pytest.mark.exhaustive
+def test_the_view_survives_a_reload_and_a_visit_to_another_tab(tab, logs):
+    runs.train(logs / "visited", runs.stack(), range(5))
+    tab.open(run="visited", view="blocks", layer="2")
+    tab.page.reload()
+    expect(tab("#layer .name")).to_have_text("2")
+    tab.page.goto(tab.page.url.replace("#gradlight", "#timeseries"))
+    expect(tab.page.locator("iframe")).to_be_hidden()
+    tab.page.go_back()
+    expect(tab("#layer .name")).to_be_visible()
+    assert tab.choices == {"run": "visited", "view": "blocks", "layer": "2"}
+
+
+def test_a_folder_that_is_deleted_and_trained_again_shows_the_new_run(tab, logs):
+    runs.train(logs / "again", runs.stack(), range(4), nan_at=3)
+    tab.open(run="again", view="checkup:outputs")
+    tab("#view").select_option("params")
+    expect(tab("#findings")).to_contain_text("NaN")
+    shutil.rmtree(logs / "again")
+    runs.write(logs / "again", [HOSTILE], range(6))
+    tab("#map").press("ArrowDown")  # before the page has heard of it
+    expect(tab("#status")).to_have_text("1 parameter · 6 sampled steps")
+    expect(tab("#findings")).to_contain_text("Nothing looks wrong")
+    tab("#map").press("ArrowDown")
+    expect(tab("#layer .name")).to_have_text(HOSTILE)
+    assert tab.pixels(PINK) == 0 and tab("img").count() == 0
+
+
+def test_a_resume_from_before_a_nan_clears_its_finding(tab, logs):
+    runs.train(logs / "resumed", runs.stack(), range(8), nan_at=6, guard=True, taps="3")
+    runs.train(logs / "resumed", runs.stack(), range(4, 9))
+    tab.open(run="resumed")
+    expect(tab("#findings")).to_contain_text("Nothing looks wrong")
+    expect(tab("#incidents")).to_contain_text("earlier attempt")
+    assert tab.pixels(PINK) == 0 and "▼" not in [each["text"] for each in tab.texts]
+
+
+def test_a_mean_keeps_its_sign_and_the_legend_names_its_floor(tab, logs):
+    runs.write(logs / "signed", NAMES, range(20), lambda step, row: (row - 1) * 1.08e-4, "mean")
+    tab.open(run="signed", statistic="mean", layer="a.weight")
+    expect(tab.value("mean")).to_have_text("-1.08e-4")
+    expect(tab("#range")).to_have_text("-1.1e-41.1e-4")
+    (red, _, blue, _), (more_red, _, less_blue, _) = (tab.colour_at(400, tab.text(n)["y"]) for n in NAMES[::2])
+    assert blue > red and more_red > less_blue
+
+    runs.write(logs / "deep", NAMES, range(20), lambda step, row: 1e-10**row)
+    tab.open(run="deep")
+    expect(tab("#legend")).to_contain_text("≤ 1e-12")
+    expect(tab("#legend")).to_contain_text("values go down to 1e-20")
+    # The global norm stays between 2 and 2.1.
+    level, first_row = tab.text("global norm"), tab.text("a.weight")
+    ticks = [t for t in tab.texts if level["x"] < t["x"] < level["x"] + 40 and t["y"] < first_row["y"]]
+    assert len({tick["text"] for tick in ticks}) >= 2
+
+
+def test_a_drag_may_end_outside_and_a_double_click_keeps_the_layer(tab, logs):
+    runs.write(logs / "long", NAMES, range(1000))
+    tab.open(run="long", layer="a.weight")
+    for start, end, first, last in [(535, 1010, 535, None), (535, -40, 0, 535)]:
+        tab.page.mouse.move(*tab.point(start, "b.weight"))
+        tab.page.mouse.down()
+        tab.page.mouse.move(*tab.point(end, "b.weight"), steps=2)
+        tab.page.mouse.up()
+        zoom = tab.choices
+        assert int(zoom["from"]) == pytest.approx(first, abs=10)
+        assert "to" not in zoom if last is None else int(zoom["to"]) == pytest.approx(last, abs=10)
+        tab.page.mouse.dblclick(*tab.point(max(first, 100) + 100, "c.weight"))
+        assert tab.choices == {"run": "long", "layer": "a.weight"}
+        expect(tab("#status")).to_contain_text("1,000 sampled steps")
+
+
+def test_every_incident_is_listed_and_marked_at_its_own_step(tab, logs):
+    notes = [runs.incident(step, "b.weight") for step in range(25, 66)]
+    runs.write(logs / "incidents", NAMES, range(9, 60, 10), notes=notes)
+    tab.open(run="incidents")
+    expect(tab("#incidents .card")).to_have_count(41)
+    labels = dict(tab.step_labels())
+    for card, step, place in [(0, 25, (labels[19] + labels[29]) / 2), (-1, 65, labels[59] * 1.5 - labels[49] / 2)]:
+        tab("#incidents .card").nth(card).click()
+        expect(tab(".open")).to_contain_text(f"incidents/{step}")
+        expect(tab("#layer")).to_contain_text(f"step {step} was not sampled")
+        badge = tab.text(f"{step}, not sampled")
+        assert badge["x"] - 5 <= place <= badge["x"] + badge["width"] + 5
+        assert any(each["text"] == "▼" and abs(each["x"] - place) < 1 for each in tab.texts)
+
+
+def test_no_verdict_without_samples_or_without_the_server(tab, logs):
+    runs.write(logs / "unsampled", [], [], notes=[(0, tags.ATTEMPT, {})])
+    runs.train(logs / "guarded", runs.stack(), range(3))
+    tab.open(run="unsampled")
+    expect(tab("#findings")).to_contain_text("no verdict")
+    expect(tab("#message")).to_contain_text("The guard alone records only incidents")
+
+    tab("#run").select_option("guarded")
+    expect(tab("#findings")).to_contain_text("Nothing looks wrong")
+    tab.page.route("**/plugin/gradlight/*", lambda route: route.abort())
+    tab("#run").select_option("unsampled")
+    expect(tab("#problem")).to_contain_text("TensorBoard cannot be reached")
+    expect(tab("#map")).to_be_hidden()
+    expect(tab("#findings")).to_have_count(0)
+    tab.page.unroute_all()
+    expect(tab("#problem")).to_be_hidden()
+    expect(tab("#findings")).to_contain_text("no verdict")
+
+
+def test_the_newest_run_opens_and_may_be_a_link(tab, logs, tmp_path):
+    future = int(time.time()) + 10**6
+    runs.write(logs / "version_9", NAMES, range(9), second=future)
+    runs.write(tmp_path, NAMES, range(10), second=future + 1)
+    (logs / "version_10").symlink_to(tmp_path)
+    tab.open()
+    expect(tab("#status")).to_contain_text("10 sampled steps")
+    assert tab.choices == {"run": "version_10"}
+    assert tab("#run option", has_text="version_").all_inner_texts() == ["version_9", "version_10"]
+
+
+def test_a_large_model_opens_on_blocks_that_lead_to_their_parameters(tab, logs):
+    runs.train(logs / "blocks", runs.stack(31, nn.Tanh), range(2), diagnose=False)
+    tab.open(run="blocks")
+    expect(tab("#status")).to_contain_text("32 blocks")
+    for _ in range(3):
+        tab("#map").press("ArrowDown")
+    tab("#map").press("ArrowLeft")
+    expect(tab("#layer .name")).to_have_text("4")
+    expect(tab("#layer")).to_contain_text("values at step 0")
+    assert tab.choices["step"] == "0"
+    tab("#filter").fill("BIAS")
+    expect(tab("#status")).to_contain_text("32 parameters")
+    expect(tab("#layer .name")).to_have_text("4.bias")
+    tab("#view").select_option("blocks")
+    expect(tab("#status")).to_contain_text("32 blocks")
+    expect(tab("#layer .name")).to_have_text("4")
+    tab("#members").click()
+    expect(tab("#layer .name")).to_have_text("4.weight")
+
+
+@pytest.mark.parametrize("width", [380, 700, 1300])
+def test_long_names_stay_apart_and_everything_fits(tab, logs, width):
+    path = "base_model.model.vision_tower.encoder_layers.{}.attention_with_relative_positions.{}.lora_A.default.weight"
+    names = [path.format(index, part) for index in range(10) for part in ("query_projection", "query_normalisation")]
+    runs.write(logs / f"names{width}", names, range(30))
+    tab.page.set_viewport_size({"width": width, "height": 800})
+    tab.open(run=f"names{width}")
+    edge = tab.text("step")
+    labels = [each for each in tab.texts if each["x"] == edge["x"] and each != edge]
+    assert len({each["text"] for each in labels}) == 20
+    assert [re.findall(r"\d+", each["text"]) for each in labels] == [[str(row // 2)] for row in range(20)]
+    assert tab("html").evaluate("page => page.scrollWidth <= page.clientWidth")
+    assert tab.step_labels()[-1][1] - tab.step_labels()[0][1] > 0.35 * width
+
+    x, y = tab.point(29, labels[-1]["text"])
+    tab.page.mouse.move(x, y)
+    expect(tab(".tip")).to_contain_text(names[-1])
+    tip = tab(".tip").bounding_box()
+    assert 0 <= tip["x"] <= width - tip["width"] and 0 <= tip["y"] <= 800 - tip["height"]
+
+
+@pytest.mark.exhaustive
+def test_behind_a_reverse_proxy_that_fails_for_a_while(browser, port, logs):
+    runs.train(logs / "proxied", runs.stack(), range(8), nan_at=5, guard=True)
+    with reverse_proxy(port, "/user/ada/proxy/", "/team/board/") as proxy:
+        address = f"http://127.0.0.1:{proxy.server_port}/user/ada/proxy/"
+        with contextlib.closing(Tab(browser, address)) as tab:
+            tab.open(run="proxied")
+            tab("#findings .card").click()
+            expect(tab("#layer .name")).to_have_text("2.weight")
+            tab.page.reload()
+            expect(tab(".open .remedy")).to_be_visible()
+            assert tab.page.url.startswith(address)
+            proxy.down = True
+            expect(tab("#problem")).to_contain_text("HTTP 502")
+            expect(tab("#problem")).to_contain_text("may be out of date")
+            proxy.down = False
+            expect(tab("#problem")).to_be_hidden()
+
+
+@pytest.mark.exhaustive
+def test_a_log_folder_that_is_not_local(browser, tmp_path):
+    runs.train(tmp_path / "run", runs.stack(), range(8), nan_at=5, guard=True)
+    upload = "import fsspec; fsspec.filesystem('memory').put('run', '/bucket/logs/run', recursive=True)"
+    program = ("-c", f"{upload}; from tensorboard.main import run_main; run_main()")
+    with (
+        tensorboard(tmp_path, "--logdir=memory://bucket/logs", "--load_fast=false", program=program) as port,
+        contextlib.closing(Tab(browser, f"http://127.0.0.1:{port}/")) as tab,
+    ):
+        tab.open()
+        shutil.rmtree(tmp_path / "run")
+        tab("#findings .card").click()
+        expect(tab("#layer")).to_contain_text("magnitudes at step 0")
+        assert tab.choices["run"] == "run" and tab.pixels(PINK) > 500
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "flags", [["--load_fast=auto"], ["--load_fast=false", "--reload_multifile=true"]], ids=["fast", "python"]
 )
-@pytest.mark.slow
 def test_from_an_empty_folder_to_a_planted_fault(browser, tmp_path, flags):
-    with board(browser, tmp_path, *flags) as page:
-        tab = page.frame_locator("iframe")
-        expect(tab.locator("#empty")).to_contain_text("gl.GradientMonitor()")
+    with (
+        tensorboard(tmp_path, "--logdir=logs", *flags) as port,
+        contextlib.closing(Tab(browser, f"http://127.0.0.1:{port}/")) as tab,
+    ):
+        tab.open()
+        expect(tab("#empty")).to_contain_text("gl.GradientMonitor()")
         planted.nonfinite(tmp_path / "logs/nan")
-        expect(tab.locator("#status")).to_have_text("12 parameters · 30 sampled steps")  # with no reload
-        expect(tab.locator("#incidents")).to_contain_text("step 12")
-        assert pixels(tab, PINK) > 1000
-
-        tab.locator("#findings .card").click()
-        expect(tab.locator("#layer .name")).to_have_text("net.2.weight")
-        expect(tab.locator("#layer")).to_contain_text("magnitudes at step 9")
-        size = tab.locator("#map").bounding_box()
-        tab.locator("#map").click(position={"x": size["width"] / 2, "y": size["height"] - 30})
-        expect(tab.locator("#layer .name")).to_have_text("net.10.bias")
-        page.mouse.down()
-        page.mouse.move(size["x"] + size["width"] / 2 + 150, size["y"] + 200)
-        page.mouse.up()
-        expect(tab.locator("#unzoom")).to_be_visible()
-
-        tab.locator("#filter").fill("NET.1")
-        expect(tab.locator("#status")).to_contain_text("2 parameters ·")
-        assert pixels(tab, PINK) == 0
-        tab.locator("#filter").fill("")
-        tab.locator("#view").select_option("blocks")
-        tab.locator("#statistic").select_option("std")
-        expect(tab.locator("#status")).to_contain_text("6 blocks")
-        page.get_by_label("Menu for changing light or dark theme").click()
-        page.get_by_role("menuitem", name="Dark").click()
-        expect(tab.locator("body")).to_have_class("dark")
-
-        model = Any(
-            lambda m, x: m.b(x).sum(),
-            named=nn.ModuleDict({HOSTILE.replace(".", ""): nn.Linear(2, 2)}),
-            b=nn.Linear(2, 2),
-        )
-        trainer(tmp_path / "logs" / HOSTILE, gl.GradientMonitor()).fit(model, ones(3))
-        tab.locator("#run").select_option(HOSTILE)
-        tab.locator("#findings .card", has_text="unused").click()
-        expect(tab.locator("#layer .name")).to_contain_text("<img src=x")
-        assert tab.locator("img").count() == 0
+        expect(tab("#status")).to_have_text("12 parameters · 30 sampled steps")  # with no reload
+        expect(tab("#incidents")).to_contain_text("step 12")
+        tab("#findings .card").click()
+        expect(tab("#layer .name")).to_have_text("net.2.weight")
+        tab.page.get_by_label("Menu for changing light or dark theme").click()
+        tab.page.get_by_role("menuitem", name="Dark").click()
+        expect(tab("body")).to_have_class("dark")
 
         def served(route):
-            return page.request.get(f"{page.url.partition('#')[0]}data/{route}").json()
+            return tab.page.request.get(f"{tab.address}data/{route}").json()
 
-        deadline, wanted = (
-            time.monotonic() + 30,
-            {"scalars", "histograms", "graphs", "text", "custom_scalars", "hparams"},
-        )
+        deadline = time.monotonic() + 30
+        wanted = {"scalars", "histograms", "graphs", "text", "custom_scalars", "hparams"}
         while not wanted <= {name for name, plugin in served("plugins_listing").items() if plugin["enabled"]}:
             assert time.monotonic() < deadline
             time.sleep(0.2)
         assert served("plugin/custom_scalars/layout")["category"][0]["title"] == "Gradlight"
 
 
-def test_a_one_step_spike_survives_the_reduction_and_missing_is_not_zero(tmp_path):
-    names, writer = ["a.w", "b.w", "c.w"], EventWriter(str(tmp_path))
-    manifest = {
-        "params": names,
-        "taps": [],
-        "groups": [],
-        "stages": {"c.w": 1},
-        "counts": dict.fromkeys(names, 4),
-        "loss_scaling": False,
-    }
-    writer.write(encoding.event(0, encoding.note(tags.MANIFEST, manifest)))
-    for step in range(20_000):
-        written = (tags.GRAD_NORM, *(f"grad_norm/{name}" for name in names[: 2 if step < 10_000 else 3]))
-        writer.write(
-            encoding.event(
-                step, encoding.scalars(written).encode([1, 0, 500 if step == 12_345 else 1, 2][: len(written)])
-            )
-        )
-    writer.close()
-    library, query = (
-        Library("", f"name:{tmp_path}"),
-        {"run": "name", "view": "params", "statistic": "norm", "columns": "100"},
-    )
-    while library.answer("overview", query)["loading"]:
-        pass
-    answer = library.answer("heat_map", query)
-    a, b, c = np.frombuffer(base64.b64decode(answer["values"]), "<f4").reshape(3, 100)
-    assert not a.any() and np.flatnonzero(b > 1).tolist() == [61] and c.tolist() == [-np.inf] * 50 + [2] * 50
-    window = {"from": str(answer["firsts"][61]), "to": str(answer["lasts"][61]), "name": "b.w"}
-    assert library.answer("flow", query | window)["step"] == 12_345 and answer["stages"] == [0, 0, 1]
-    with pytest.raises(ValueError, match=re.escape("no run '../..'")):
-        library.answer("overview", {"run": "../.."})
+def test_a_loss_of_any_usual_name_reaches_the_stock_tabs(tab, logs):
+    runs.train(logs / "stock", runs.stack(), range(3))
+    written = set(gl.read(logs / "stock")) | {"grad_norm/loss_head.weight", "val/loss", "Loss/train"}
+
+    def served(route):
+        deadline = time.monotonic() + 30
+        while not (response := tab.page.request.get(f"{tab.address}data/plugin/{route}")).ok or not response.json():
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        return response.json()
+
+    (chart,) = (each for each in served("custom_scalars/layout")["category"][0]["chart"] if each["title"] == "Loss")
+    drawn = {tag for tag in written if any(re.match(pattern, tag) for pattern in chart["multiline"]["tag"])}
+    assert drawn == {tags.LOSS, "train_loss", "val/loss", "Loss/train"}
+    columns = {each["name"]["tag"] for each in served("hparams/experiment?request={}")["metricInfos"]}
+    assert {tags.LOSS, "train_loss"} <= columns

@@ -1,6 +1,7 @@
 import io
 import threading
 import time
+import tracemalloc
 
 import fsspec
 import numpy as np
@@ -11,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import gradlight as gl
 from gradlight.events import encoding, tags, writer
-from gradlight.events.reader import Run
+from gradlight.events.reader import MISSING, RecentRun, Run, run_folders
 from gradlight.events.writer import EventWriter
 
 NAMES = tuple(f"grad_norm/layer {index} é/<b>" for index in range(20))
@@ -187,3 +188,84 @@ def test_writing_goes_on_once_a_full_disk_has_room(monkeypatch, caplog):
     events.write(encoding.event(1, encoding.scalars(("x",)).encode([1])))
     events.close()
     assert gl.read("faulty://disk")["x"][0].tolist() == [1]
+
+
+def _write_events(folder, events, attempt=None):
+    writer = EventWriter(str(folder))
+    if attempt is not None:
+        writer.write(encoding.event(attempt, encoding.note(tags.ATTEMPT, {})))
+    for event in events:
+        writer.write(event)
+    writer.close()
+
+
+def _event(step, values):
+    return encoding.event(step, encoding.scalars(tuple(values)).encode(list(values.values())))
+
+
+@pytest.mark.parametrize("recent", [False, True])
+def test_tags_that_change_from_step_to_step(tmp_path, recent):
+    """Some lists of tags recur, one begins another, most are random, and some tags have a length of two bytes."""
+    generator, names = np.random.default_rng(0), [f"{index}/{'long' * index}" for index in range(40)]
+    lists = [names[:20], names[:25], names[10:]]
+    written = []
+    for _ in range(300):
+        pick = generator.integers(5)
+        own = lists[pick] if pick < 3 else generator.permutation(names)[: generator.integers(1, 40)].tolist()
+        written.append(dict(zip(own, generator.normal(size=len(own)).astype("f4").tolist(), strict=True)))
+    events, steps = [_event(step, values) for step, values in enumerate(written)], range(200 * recent, 300)
+    if recent:
+        run = RecentRun(100)
+        for event in events:
+            run.add(event)
+    else:
+        _write_events(tmp_path, events)
+        run = Run(tmp_path)
+    expected = {name: [(step, written[step][name]) for step in steps if name in written[step]] for name in names}
+    assert {name: list(zip(*curve, strict=True)) for name, curve in run.curves().items()} == expected
+    wanted = [names[30], "unknown", names[3], names[22]]
+    for only in (None, np.array([5, 250, 299, 1000])):
+        rows, matrix = run.matrix(wanted, only)
+        assert only is not None or rows.tolist() == [step for step in steps if written[step].keys() & wanted]
+        assert matrix.tolist() == [
+            [written[s].get(n, MISSING) if s in steps else MISSING for n in wanted] for s in rows
+        ]
+
+
+def test_changing_tags_take_little_more_memory_than_fixed_ones(tmp_path):
+    names, generator = np.array([f"grad_norm/experts.{index}.weight" for index in range(256)]), np.random.default_rng(0)
+    _write_events(tmp_path, (_event(s, dict.fromkeys(generator.permutation(names)[:64], 1)) for s in range(300)))
+    tracemalloc.start()
+    run = Run(tmp_path)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert len(run.tags()) == 256 and held < 20 * 300 * 64
+
+
+def test_a_resumed_run_also_replaces_tags_that_it_does_not_write(tmp_path):
+    with SummaryWriter(tmp_path) as logger:
+        logger.add_scalar("theirs", 1, 5)
+    _write_events(tmp_path, [_event(step, {"kept": 1, "dropped": 1}) for step in range(6)], attempt=0)
+    _write_events(tmp_path, [_event(3, {"kept": 2})], attempt=3)
+    steps = {tag: steps.tolist() for tag, (steps, _) in gl.read(tmp_path).items()}
+    assert steps == {"theirs": [5], "kept": [0, 1, 2, 3], "dropped": [0, 1, 2]}
+
+
+def test_two_runs_at_once_in_one_folder_keep_their_own_tags(tmp_path):
+    writers = {"generator": EventWriter(str(tmp_path)), "critic": EventWriter(str(tmp_path))}
+    for each in writers.values():
+        each.write(encoding.event(0, encoding.note(tags.ATTEMPT, {})))
+        each.flush(20)
+    for name, each in writers.items():
+        each.write(_event(0, {name: 1}))
+        each.close()
+    assert gl.read(tmp_path).keys() == writers.keys()
+
+
+def test_links_are_followed_and_no_run_is_found_twice(tmp_path):
+    write(tmp_path / "logs/own", [0])
+    write(tmp_path / "elsewhere/run", [0])
+    for link, target in {"latest": "logs/own", "linked": "elsewhere", "own/loop": "logs", "broken": "gone"}.items():
+        (tmp_path / "logs" / link).symlink_to(tmp_path / target)
+    assert run_folders(tmp_path / "logs") == ["linked/run", "own"]
+    assert run_folders(tmp_path / "logs/linked") == ["run"]

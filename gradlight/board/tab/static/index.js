@@ -38,6 +38,7 @@ async function update() {
   if (loaded && (loaded.state.run !== state.run || loaded.state.versus !== state.versus)) show(withoutRun());
   outdated = true;
   if (busy) return;
+  page.app.ariaBusy = true;
   for (busy = true; outdated && isVisible(); ) {
     outdated = false;
     const chosen = { ...state };
@@ -54,7 +55,7 @@ async function update() {
       show(loaded && same(loaded.state, state) ? loaded : withoutRun());
     }
   }
-  busy = false;
+  page.app.ariaBusy = busy = false;
 }
 
 const withoutRun = () => ({ known: loaded?.known ?? [], runs: [], state: { ...state } });
@@ -157,7 +158,7 @@ export async function render() {
   followTheme();
   onAddress(() => {
     Object.assign(state, readAddress());
-    lastSeries = null;
+    [lastSeries, poll] = [null, Date.now()];
     update();
   });
   new ResizeObserver(() => requestAnimationFrame(update)).observe(page.viewer.node);
