@@ -81,7 +81,9 @@ class Tab:
         self.page.add_init_script(_NOTE_TEXTS)
         self.page.on("pageerror", lambda error: self.problems.append(error))
         self.page.on("request", lambda r: r.url.startswith(own) or self.problems.append(r.url))
-        self.page.on("response", lambda r: r.status == 400 and "/gradlight/" in r.url and self.problems.append(r.url))
+        self.page.on(
+            "response", lambda r: r.status in (400, 500) and "/gradlight/" in r.url and self.problems.append(r.url)
+        )
 
     def __call__(self, selector, **options):
         return self.page.frame_locator("iframe").locator(selector, **options)

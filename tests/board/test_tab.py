@@ -103,7 +103,7 @@ def test_two_runs_share_one_scale_and_have_a_ratio(tab, logs):
     assert tab.choices == {"run": "large", "versus": "small", **kept}
 
 
-def test_back_and_a_second_browser_give_the_same_view(tab, logs, browser):
+def test_every_choice_is_in_the_url_and_back_undoes_it(tab, logs):
     runs.train(logs / HOSTILE, runs.stack(), range(12))
     tab.open(run=HOSTILE)
     tab("#statistic").select_option("abs_max")
@@ -114,12 +114,6 @@ def test_back_and_a_second_browser_give_the_same_view(tab, logs, browser):
     tab("#map").press("+")
     assert tab.choices == chosen | {"from": "4", "to": "10"}
 
-    def seen(tab):
-        return [each["text"] for each in tab.texts], tab("#layer").inner_text(), tab("#filter").input_value()
-
-    with contextlib.closing(Tab(browser, tab.address)) as other:
-        other.page.goto(tab.page.url)
-        assert seen(other) == seen(tab)
     for expected in (chosen, {key: chosen[key] for key in ("run", "statistic", "filter")}):
         tab.page.go_back()
         assert tab.choices == expected
@@ -135,16 +129,25 @@ def test_back_and_a_second_browser_give_the_same_view(tab, logs, browser):
 
 
 @pytest.mark.exhaustive
-def test_the_view_survives_a_reload_and_a_visit_to_another_tab(tab, logs):
-    runs.train(logs / "visited", runs.stack(), range(5))
-    tab.open(run="visited", view="blocks", layer="2")
+def test_a_reload_a_second_browser_and_a_visit_to_another_tab_give_the_same_view(tab, logs, browser):
+    def seen(tab):
+        return [each["text"] for each in tab.texts], tab("#layer").inner_text(), tab("#filter").input_value()
+
+    runs.train(logs / f"shared {HOSTILE}", runs.stack(), range(12))
+    tab.open(run=f"shared {HOSTILE}", statistic="mean", filter="weig", **{"from": 2, "to": 9})
+    tab("#view").select_option("blocks")
+    tab("#map").press("ArrowDown")
+    expected = seen(tab)
+    with contextlib.closing(Tab(browser, tab.address)) as other:
+        other.page.goto(tab.page.url)
+        assert seen(other) == expected
     tab.page.reload()
-    expect(tab("#layer .name")).to_have_text("2")
+    assert seen(tab) == expected
     tab.page.goto(tab.page.url.replace("#gradlight", "#timeseries"))
     expect(tab.page.locator("iframe")).to_be_hidden()
     tab.page.go_back()
-    expect(tab("#layer .name")).to_be_visible()
-    assert tab.choices == {"run": "visited", "view": "blocks", "layer": "2"}
+    expect(tab("#map")).to_be_visible()
+    assert seen(tab) == expected
 
 
 def test_a_folder_that_is_deleted_and_trained_again_shows_the_new_run(tab, logs):

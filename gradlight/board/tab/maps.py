@@ -129,10 +129,10 @@ class Map:
         rows = [self._in_rows(table.names, _at(table.steps, table.values, step)) for table in self._tables]
         return {"step": step, "layer": self._layer, "values": _packed(rows)}
 
-    def layer(self) -> dict[str, Any] | None:
+    def layer(self) -> dict[str, Any]:
         """Every statistic of the chosen row: its curve, and its value at `step`. And the nearest histograms."""
         if self._layer is None:
-            return None
+            return {}
         view, name, step = self._view, self._layer, int(self._query["step"])
         statistics = {}
         for statistic in self._runs[0].statistics.get(view, ()):

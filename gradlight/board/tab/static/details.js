@@ -23,7 +23,7 @@ function statisticsTable({ statistics }, { runs, statistic, step, sampled, width
 // the panel's `width`, and `choose`.
 export function layerPanel(layer, shown) {
   const { runs, statistic, asked, width, choose } = shown;
-  if (!layer) return section("layer", "Layer", note(asked ? `No row of this map belongs to ${asked}.` : "Click the map to see a layer's values, curves and histograms."));
+  if (!layer?.name) return section("layer", "Layer", note(asked ? `No row of this map belongs to ${asked}.` : "Click the map to see a layer's values, curves and histograms."));
   const { name, members, steps, statistics, histograms } = layer;
   const enter = () => choose({ view: "params", filter: members.includes(name) ? name : `${name}.` });
   const figures = Object.entries(HISTOGRAMS).flatMap(([kind, [title, edge]]) =>

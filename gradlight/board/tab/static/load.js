@@ -32,6 +32,6 @@ export async function load(state, poll, columns) {
   const steps = state.step?.split("-").map(Number) ?? [map.lasts.at(-1)];
   const flow = await ask("flow", { ...query, name, from: steps[0], to: steps.at(-1) });
   Object.assign(loaded, { flow: { ...flow, values: floats(flow.values, runs.length) }, step: flow.step ?? steps[0] });
-  if (name !== null) loaded.layer = await ask("layer", { ...query, name, from, to, step: loaded.step, columns: 150 });
+  if (flow.layer !== null) loaded.layer = await ask("layer", { ...query, name, from, to, step: loaded.step, columns: 150 });
   return loaded;
 }
