@@ -41,7 +41,7 @@ class Gradients:
 
     def __init__(self, run: Run) -> None:
         self.run, self._tags = run, run.tags()
-        manifests = [content for _, content in run.notes(tags.MANIFEST)]
+        manifests = [content for _, content in run.notes(tags.MANIFEST, replaced=False)]
         # A run that was resumed on another layout is drawn with its latest stages.
         self.stages: dict[str, int] = manifests[-1]["stages"] if manifests else {}
         self.loss_scaling = any(manifest["loss_scaling"] for manifest in manifests)

@@ -208,13 +208,13 @@ class Run:
         """The steps at which any of these tags was written, or `only` those, and values of shape (steps, tags)."""
         return self._scalars.matrix(wanted, only, self._timeline)
 
-    def notes(self, tag: str) -> list[tuple[int, dict[str, Any]]]:
-        """The (step, content) of the notes with this tag that no later attempt has replaced, oldest first."""
+    def notes(self, tag: str, replaced: bool = True) -> list[tuple[int, dict[str, Any]]]:
+        """The (step, content) of each note with this tag, oldest first, with or without those a resume `replaced`."""
         return [
             (step, content)
             for file in self._files.values()
             for name, step, content in file.notes
-            if name == tag and step < file.replaced_from
+            if name == tag and (replaced or step < file.replaced_from)
         ]
 
     def checkups(self) -> list[tuple[int, dict[str, Any]]]:

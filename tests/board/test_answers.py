@@ -2,6 +2,8 @@
 
 import base64
 import re
+import threading
+import time
 import uuid
 
 import fsspec
@@ -11,7 +13,9 @@ import torch
 from torch import nn
 
 import gradlight as gl
+from gradlight.board.tab import differences
 from gradlight.board.tab.library import Library
+from gradlight.diagnosis.comparison import compare
 from gradlight.events import encoding, tags
 from gradlight.events.writer import EventWriter
 from tests.board import runs
@@ -69,6 +73,29 @@ def test_two_runs_are_compared_where_both_were_sampled(tmp_path):
     assert rarely == [[none] * 6, [none, none, 102, 105, 108, 111], [none, none, 102.5, 105.5, 108.5, 111.5]]
     flow = ask("flow", versus="rarely", **{"from": 8, "to": 8})
     assert flow["step"] == 8 and floats(flow["values"]).tolist() == [none] * 4 + [108, 108.5]
+
+
+def test_a_slow_comparison_holds_up_no_answer_and_is_repeated_when_a_run_changes(tmp_path, monkeypatch):
+    def difference(versus, until):
+        deadline = time.monotonic() + 60
+        while not until(answer := ask("overview") and ask("difference", versus=versus)):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return answer
+
+    gate = threading.Event()
+    monkeypatch.setattr(differences, "WAIT_SECONDS", 0)
+    monkeypatch.setattr(differences, "compare", lambda a, b: gate.wait(60) and compare(a, b))
+    runs.train(tmp_path / "a", runs.stack(), range(4))
+    runs.train(tmp_path / "b", runs.stack(), range(4))
+    runs.write(tmp_path / "unrelated", NAMES, range(4))
+    ask = asker(tmp_path, "a")
+    assert "Looking" in ask("difference", versus="b")["message"] and ask("heat_map", versus="b")["steps"] == 4
+    gate.set()
+    assert difference("b", lambda answer: "same" in answer)["same"]
+    runs.train(tmp_path / "a", runs.stack(), range(4), nan_at=2)
+    assert difference("b", lambda answer: not answer["same"])["place"]["step"] == 2
+    assert "no layer in common" in difference("unrelated", lambda answer: "cannot" in answer["message"])["message"]
 
 
 def test_a_long_run_is_zoomed_to_an_incident(tmp_path):

@@ -10,7 +10,9 @@ from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 import gradlight as gl
+from gradlight.diagnosis.comparison import compare
 from gradlight.events import tags
+from gradlight.events.reader import Run
 from tests.board import runs
 from tests.board.browser import WIDE, Tab, reverse_proxy, tensorboard
 from tests.diagnosis import planted
@@ -101,6 +103,18 @@ def test_two_runs_share_one_scale_and_have_a_ratio(tab, logs):
     expect(tab.value("norm")).to_have_text(["100", "10"])
     kept = {"layer": "b.weight", "step": "5", "from": "2", "to": "30", "colour": "ratio"}
     assert tab.choices == {"run": "large", "versus": "small", **kept}
+
+
+def test_the_first_difference_is_marked_and_leads_to_its_step(tab, logs):
+    for name, nan_at in [("before", None), ("after", 5)]:
+        runs.train(logs / name, runs.stack(), range(10), nan_at=nan_at)
+    expected = compare(Run(logs / "after"), Run(logs / "before"))
+    tab.open(run="after", versus="before")
+    expect(tab("#difference")).to_contain_text(expected.message)
+    badge, labels = tab.text("first difference"), dict(tab.step_labels())
+    assert badge["x"] + badge["width"] / 2 == pytest.approx((labels[4] + labels[5]) / 2, abs=1)
+    tab("#difference .card").click()
+    assert tab.choices["step"] == "5" and tab.choices["layer"].startswith(expected.layer)
 
 
 def test_every_choice_is_in_the_url_and_back_undoes_it(tab, logs):

@@ -5,6 +5,7 @@ import posixpath
 import re
 from typing import Any
 
+from gradlight.board.tab.differences import Search
 from gradlight.board.tab.maps import Map
 from gradlight.board.tab.overview import Snapshot
 from gradlight.events import tags
@@ -33,12 +34,15 @@ class Library:
         self._roots = [(name, os.path.expanduser(path)) for name, path in roots if path]
         self._folders: dict[str, str] = {}
         self._open: dict[str, Snapshot] = {}
+        self._searches: dict[tuple[Run, Run], Search] = {}
 
     def answer(self, question: str, query: dict[str, str]) -> Any:
         if question == "runs":
             return self._runs()
         if question == "overview":
             return self._snapshot(query["run"], refresh=True).overview
+        if question == "difference":
+            return self._difference(self._snapshot(query["run"]), self._snapshot(query["versus"]))
         snapshots = [self._snapshot(name) for name in (query["run"], query.get("versus")) if name]
         return getattr(Map([snapshot.views for snapshot in snapshots], query), question)()
 
@@ -52,12 +56,20 @@ class Library:
         newest = max(reversed(names), key=lambda name: begun[name], default=None)
         return {"runs": names, "newest": newest, "logdir": ", ".join(path for _, path in self._roots)}
 
+    def _difference(self, first: Snapshot, second: Snapshot) -> dict[str, Any]:
+        pair, still_open = (first.run, second.run), {snapshot.run for snapshot in self._open.values()}
+        self._searches = {runs: search for runs, search in self._searches.items() if still_open.issuperset(runs)}
+        last = self._searches.get(pair)
+        if last is None or last.is_outdated(first, second):
+            self._searches[pair] = Search(first, second, last and last.answer)
+        return self._searches[pair].answer
+
     def _snapshot(self, name: str, refresh: bool = False) -> Snapshot:
         if name not in self._folders and name not in self._runs()["runs"]:
             raise ValueError(f"there is no run {name!r}")
         if (snapshot := self._open.pop(name, None)) is None:
             snapshot = Snapshot(Run(self._folders[name], READ_SECONDS))
-        elif refresh:
+        elif refresh and not any(search.running and snapshot.run in pair for pair, search in self._searches.items()):
             was_behind = snapshot.run.behind
             if snapshot.run.refresh(READ_SECONDS) or was_behind:
                 snapshot = Snapshot(snapshot.run)

@@ -15,7 +15,7 @@ from werkzeug.wrappers import Request
 
 _STATIC = Path(__file__).parent / "static"
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
-_QUESTIONS = ("runs", "overview", "heat_map", "flow", "layer")
+_QUESTIONS = ("runs", "overview", "heat_map", "flow", "layer", "difference")
 
 
 class GradlightPlugin(base_plugin.TBPlugin):  # type: ignore[misc]

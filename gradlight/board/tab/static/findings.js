@@ -59,10 +59,11 @@ function coverage({ checked, not_checked }) {
   return [checked.length > 0 && element("details", { id: "checked" }, summary, note(checked.map(words).join(", "))), ...gaps];
 }
 
-export function differencePanel({ same, step, layer, cause, message, place }, cards) {
-  if (same || !place) return section("difference", "Difference", note(message, same ? "good" : "note"));
-  const entry = { id: "difference", title: `${cause} at step ${step}`, subject: layer ?? "", place, className: "difference" };
-  return section("difference", "First difference", card(entry, cards, note(message, "what")));
+export function differencePanel({ same, step, layer, cause, message, place }, [a, b], cards) {
+  const letters = note(`A is ${a}, and B is ${b}.`);
+  if (!place) return section("difference", "First difference", note(message, same ? "good" : "note"), letters);
+  const entry = { id: "difference", title: `step ${step}${cause ? `: ${cause}` : ""}`, subject: layer ?? "", place, className: "difference" };
+  return section("difference", "First difference", card(entry, cards, note(message, "what"), letters));
 }
 
 // `cards` has the id of the `open` card, and `show`, which takes the choices that show a card's place.

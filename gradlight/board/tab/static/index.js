@@ -113,7 +113,7 @@ function drawPanels(inputs) {
   const { runs, overview, map, flow, layer, step, difference } = loaded;
   const cards = { open: loaded.state.open, show: reveal };
   fill(page.causes, [{ ...overview, revision: null }, difference, runs, cards.open], () =>
-    overview ? [difference && differencePanel(difference, cards), ...findingsPanels(overview, runs[1] ? `Findings in ${runs[0]}` : "Findings", cards)] : [],
+    overview ? [difference && differencePanel(difference, runs, cards), ...findingsPanels(overview, runs[1] ? `Findings in ${runs[0]}` : "Findings", cards)] : [],
   );
   const width = page.details.clientWidth - 32;
   const shown = { runs, step, sampled: flow?.step !== null, width, choose, statistic: map?.statistic, asked: loaded.state.layer };

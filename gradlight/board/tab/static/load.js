@@ -22,6 +22,7 @@ export async function load(state, poll, columns) {
   const overviews = await Promise.all(runs.map((run, slot) => ask("overview", { run, poll }, `overview ${slot}`)));
   const revision = overviews.map((each) => each.revision).join();
   Object.assign(loaded, { revision, overview: overviews[0], loading: overviews.some((each) => each.loading) });
+  if (runs.length > 1 && !loaded.loading) loaded.difference = await ask("difference", { run: runs[0], versus: runs[1], poll });
   if (!loaded.overview.views.length) return loaded;
 
   const { view, statistic, filter, from, to, layer: name } = state;
