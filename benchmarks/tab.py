@@ -53,8 +53,10 @@ def main(folder):
         ("first map", "heat_map", {}),
         ("filtered map", "heat_map", {"filter": "b.1"}),
         ("zoomed map", "heat_map", {"from": "54000", "to": "55000"}),
+        ("two runs' map", "heat_map", {"versus": "."}),
         ("flow at a step", "flow", {"from": "54200", "to": "54400"}),
         ("a layer's curves", "layer", {"name": "b.7.w", "step": "54321"}),
+        ("first map of blocks", "heat_map", {"view": "blocks"}),
     ]:
         print(f"{label}: {timed(question, **more)[0]:.2f} s")
 

@@ -285,6 +285,7 @@ def test_a_large_model_opens_on_blocks_that_lead_to_their_parameters(tab, logs):
     expect(tab("#layer .name")).to_have_text("4")
     tab("#members").click()
     expect(tab("#layer .name")).to_have_text("4.weight")
+    expect(tab("#status")).to_have_text("2 parameters · 2 sampled steps")
 
 
 @pytest.mark.parametrize("width", [380, 700, 1300])

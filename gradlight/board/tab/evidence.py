@@ -54,8 +54,12 @@ def of_finding(views: Views, finding: Finding) -> dict[str, Any]:
     return _place(views, _SHOWN.get(finding.kind, _GRADIENTS), layers, steps)
 
 
-def of_event(views: Views, layers: list[str], step: int) -> dict[str, Any]:
-    return _place(views, _SHOWN["nonfinite"], layers, [step])
+def of_incident(views: Views, incident: dict[str, Any]) -> dict[str, Any]:
+    return _place(views, _SHOWN["nonfinite"], incident["layers"], [incident["step"]])
+
+
+def of_difference(views: Views, layer: str | None, step: int) -> dict[str, Any]:
+    return _place(views, _GRADIENTS[:2], [layer] if layer else [], [step])
 
 
 def _place(views: Views, shown: Shown, layers: list[str], steps: list[int]) -> dict[str, Any]:

@@ -49,10 +49,10 @@ class Map:
         self._runs, self._query, wanted = runs, query, query.get("filter", "").lower()
         self._view, self._statistic = runs[0].nearest(query.get("view", ""), query.get("statistic", ""), bool(wanted))
         self._tables = [run.table(self._view, self._statistic) for run in runs]
-        self._names = [
+        self._names = [  # a filter that begins with ^ matches only at a name's start
             name
             for name in merged_order([table.names for table in self._tables])
-            if not wanted or any(wanted in each.lower() for each in (name, *self._members(name)))
+            if not wanted or any(wanted in f"^{each.lower()}" for each in (name, *self._members(name)))
         ]
         self._layer = nearest_row(self._names, query["name"]) if "name" in query else None
         steps = functools.reduce(_comparable, (table.steps for table in self._tables))

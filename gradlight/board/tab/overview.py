@@ -29,8 +29,7 @@ class Snapshot:
             for each in (diagnosis.findings if diagnosis else ())
         ]
         incidents = [
-            {key: each.get(key) for key in _OF_AN_INCIDENT}
-            | {"place": evidence.of_event(views, each["layers"], each["step"])}
+            {key: each.get(key) for key in _OF_AN_INCIDENT} | {"place": evidence.of_incident(views, each)}
             for each in gradients.incidents
         ]
         return {

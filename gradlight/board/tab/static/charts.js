@@ -15,15 +15,16 @@ export function axisFor(series, { fromZero = false } = {}) {
   const logarithmic = low >= 0 && most > 20 * least;
   if (logarithmic) [low, high] = [Math.log10(least) - (fromZero ? 0.3 : 0), Math.log10(most)];
   else if (fromZero) [low, high] = [Math.min(low, 0), Math.max(high, 0)];
-  const stride = logarithmic ? Math.ceil((high - low) / 12) : roundUp(Math.max(high - low, most / 10) / 6);
+  const stride = logarithmic ? Math.ceil((high - low) / 12) : roundUp(Math.max(high - low, most / 10) / 5);
   const first = Math.floor(low / stride);
-  const strides = Math.max(Math.ceil(high / stride) - first, 1);
+  let strides = Math.max(Math.ceil(high / stride) - first, 1);
+  if (logarithmic && strides > 3) strides += strides % 2; // so that the middle can be labelled
   return {
     at: (value) => Math.max(((logarithmic ? Math.log10(value) : value) / stride - first) / strides, 0),
     ticks(room) {
-      const every = Math.ceil(strides / Math.max(Math.floor(room), 1));
-      const inner = Array.from({ length: Math.floor(strides / every) }, (_, part) => part * every);
-      const places = [...inner, strides].map((place) => (first + place) * stride);
+      let parts = Math.max(Math.min(Math.floor(room), strides), 1);
+      while (strides % parts) parts--;
+      const places = Array.from({ length: parts + 1 }, (_, part) => (first + (part * strides) / parts) * stride);
       return places.map((place) => (logarithmic ? 10 ** place : place));
     },
   };

@@ -18,7 +18,7 @@ export class Controls {
     const select = (id, more = () => ({})) =>
       (this[id] = element("select", { id, onchange: ({ target }) => choose({ [id]: target.value, ...more(target.value) }) }));
     const field = (text, control) => element("label", {}, element("span", {}, text), control);
-    this.filter = element("input", { id: "filter", type: "search", placeholder: "part of a name" });
+    this.filter = element("input", { id: "filter", type: "search", placeholder: "name" });
     this.filter.oninput = () => choose({ filter: this.filter.value }, { series: "filter" });
     this.unzoom = element("button", { id: "unzoom", onclick: () => choose({ from: null, to: null }) }, "All steps");
     // Choosing the run that is being compared with swaps the two.

@@ -25,7 +25,7 @@ export function layerPanel(layer, shown) {
   const { runs, statistic, asked, width, choose } = shown;
   if (!layer?.name) return section("layer", "Layer", note(asked ? `No row of this map belongs to ${asked}.` : "Click the map to see a layer's values, curves and histograms."));
   const { name, members, steps, statistics, histograms } = layer;
-  const enter = () => choose({ view: "params", filter: members.includes(name) ? name : `${name}.` });
+  const enter = () => choose({ view: "params", filter: members.includes(name) ? `^${name}` : `^${name}.` });
   const figures = Object.entries(HISTOGRAMS).flatMap(([kind, [title, edge]]) =>
     histograms.map(({ [kind]: own }, run) => {
       const whose = runs.length > 1 ? `, in ${runs[run]}` : "";

@@ -8,7 +8,7 @@ import { clamp, element, format, isMissing, isNonFinite, roundUp } from "./util.
 const [LANE, TITLE, BOTTOM, GAP, MARGIN, TALLEST_ROW] = [20, 16, 26, 16, 14, 40];
 
 // The widths of the labels at their widest, and of the flow, which a narrow window does without.
-const sides = (width) => ({ labels: clamp(0.3 * width, 110, 280), flow: width < 560 ? 0 : clamp(0.15 * width, 100, 150) });
+const sides = (width) => ({ labels: clamp(0.3 * width, 120, 280), flow: width < 560 ? 0 : clamp(0.15 * width, 100, 150) });
 
 // At least two pixels a column, so that a one-step spike can be seen.
 export function columnsFor(width, panes) {
@@ -32,7 +32,7 @@ export class HeatMap {
     const measure = (text) => this.context.measureText(text).width;
     this.labels = shortened(data.names, (text) => measure(text) <= room.labels - MARGIN - 4);
     const longest = this.labels.reduce((a, b) => (b.length > a.length ? b : a));
-    this.left = Math.round(clamp(measure(longest) + MARGIN + 10, 110, room.labels));
+    this.left = Math.round(clamp(measure(longest) + MARGIN + 10, 120, room.labels));
     this.paneWidth = Math.floor((width - this.left - room.flow - 4) / images.length) - (room.flow || images.length > 1 ? GAP : 0);
     this.panes = images.map((_, pane) => this.left + pane * (this.paneWidth + GAP));
     this.drawLabels();
@@ -94,7 +94,7 @@ export class HeatMap {
       }
     }
     this.data.strips.forEach(([name, series], index) => {
-      const area = { x, y: this.top - (this.data.strips.length - index) * this.strip + 5, width, height: this.strip - 17 };
+      const area = { x, y: this.top - (this.data.strips.length - index - 0.14) * this.strip, width, height: 0.66 * this.strip };
       const axis = axisFor(series);
       if (!pane) label(context, name, x - 42, area.y + area.height / 2, "right", "text", x - 44);
       drawGrid(context, area, axis, !pane);

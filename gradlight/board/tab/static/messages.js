@@ -26,6 +26,6 @@ export function noMap({ absent, logdir, overview, map }, { filter }, failed) {
       ", the map appears after the first step.",
     );
   }
-  if (!map.names.length) return paragraph("No row has ", code(filter), " in its name.");
+  if (!map.names.length) return paragraph("No row matches the filter ", code(filter), ".");
   return paragraph("Nothing was sampled in these steps. “All steps” shows the whole run.");
 }
