@@ -164,13 +164,14 @@ def test_a_reload_a_second_browser_and_a_visit_to_another_tab_give_the_same_view
     assert seen(tab) == expected
 
 
-def test_a_folder_that_is_deleted_and_trained_again_shows_the_new_run(tab, logs):
+def test_a_folder_whose_run_is_replaced_shows_the_new_run(tab, logs):
     runs.train(logs / "again", runs.stack(), range(4), nan_at=3)
     tab.open(run="again", view="checkup:outputs")
     tab("#view").select_option("params")
     expect(tab("#findings")).to_contain_text("NaN")
-    shutil.rmtree(logs / "again")
+    (old,) = (logs / "again").iterdir()
     runs.write(logs / "again", [HOSTILE], range(6))
+    old.unlink()
     tab("#map").press("ArrowDown")  # before the page has heard of it
     expect(tab("#status")).to_have_text("1 parameter · 6 sampled steps")
     expect(tab("#findings")).to_contain_text("Nothing looks wrong")
@@ -239,12 +240,16 @@ def test_every_incident_is_listed_and_marked_at_its_own_step(tab, logs):
 
 def test_no_verdict_without_samples_or_without_the_server(tab, logs):
     runs.write(logs / "unsampled", [], [], notes=[(0, tags.ATTEMPT, {})])
-    runs.train(logs / "guarded", runs.stack(), range(3))
+    runs.write(logs / "guard alone", [], [], notes=[(0, tags.ATTEMPT, {}), runs.incident(3, "b.weight")])
+    runs.write(logs / "healthy", NAMES, range(3))
     tab.open(run="unsampled")
     expect(tab("#findings")).to_contain_text("no verdict")
+    tab("#run").select_option("guard alone")
+    tab("#incidents .card").click()
+    expect(tab(".open")).to_contain_text("incidents/3")
     expect(tab("#message")).to_contain_text("The guard alone records only incidents")
 
-    tab("#run").select_option("guarded")
+    tab("#run").select_option("healthy")
     expect(tab("#findings")).to_contain_text("Nothing looks wrong")
     tab.page.route("**/plugin/gradlight/*", lambda route: route.abort())
     tab("#run").select_option("unsampled")
@@ -254,6 +259,18 @@ def test_no_verdict_without_samples_or_without_the_server(tab, logs):
     tab.page.unroute_all()
     expect(tab("#problem")).to_be_hidden()
     expect(tab("#findings")).to_contain_text("no verdict")
+
+
+def test_a_run_that_cannot_be_read_says_why_and_leaves_the_others_in_reach(tab, logs):
+    runs.write(logs / "from the future", NAMES, range(3), version=tags.FORMAT_VERSION + 1)
+    runs.write(logs / "readable", NAMES, range(3))
+    tab.open(run="from the future")
+    expect(tab("#problem")).to_contain_text("Upgrade gradlight")
+    tab("#run").select_option("readable")
+    expect(tab("#problem")).to_be_hidden()
+    expect(tab("#map")).to_be_visible()
+    assert all("/overview?run=from" in address for address in tab.problems)
+    tab.problems.clear()
 
 
 def test_the_newest_run_opens_and_may_be_a_link(tab, logs, tmp_path):

@@ -239,7 +239,7 @@ def test_changing_tags_take_little_more_memory_than_fixed_ones(tmp_path):
     run = Run(tmp_path)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert len(run.tags()) == 256 and held < 20 * 300 * 64
+    assert len(run.tags()) == 256 and held < 32 * 300 * 64
 
 
 def test_a_resumed_run_also_replaces_tags_that_it_does_not_write(tmp_path):

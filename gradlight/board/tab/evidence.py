@@ -37,7 +37,7 @@ _SHOWN: dict[str, Shown] = {
     "underflow": [("taps", "underflow_frac")],
     "epsilon": [("adam", "eps_frac")],
     "slow_updates": [_UPDATES],
-    "starved_term": [("term", "share")],
+    "starved_term": [("term", "norm")],
 }
 
 

@@ -58,7 +58,9 @@ class Library:
 
     def _difference(self, first: Snapshot, second: Snapshot) -> dict[str, Any]:
         pair, still_open = (first.run, second.run), {snapshot.run for snapshot in self._open.values()}
-        self._searches = {runs: search for runs, search in self._searches.items() if still_open.issuperset(runs)}
+        self._searches = {
+            runs: search for runs, search in self._searches.items() if search.running or still_open.issuperset(runs)
+        }
         last = self._searches.get(pair)
         if last is None or last.is_outdated(first, second):
             self._searches[pair] = Search(first, second, last and last.answer)

@@ -14,7 +14,10 @@ export function readAddress() {
 }
 
 export function writeAddress(state, { replace }) {
-  const others = host.location.hash.slice(1).split("&").filter((part) => !part.startsWith(PREFIX));
+  const others = host.location.hash
+    .slice(1)
+    .split("&")
+    .filter((part) => !part.startsWith(PREFIX));
   const own = KEYS.filter((key) => state[key] !== null).map((key) => `${PREFIX}${key}=${encodeURIComponent(state[key])}`);
   const address = Object.assign(new URL(host.location.href), { hash: [...others, ...own].join("&") }).href;
   if (address !== host.location.href) host.history[replace ? "replaceState" : "pushState"](host.history.state, "", address);

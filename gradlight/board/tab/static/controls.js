@@ -45,14 +45,26 @@ export class Controls {
     };
     const listed = [...new Set([...runs, run, versus])].filter((name) => name !== null);
     set(this.run, run, listed, () => listed.map((name) => option(name)));
-    set(this.versus, versus, [listed, run], () => [option("", "no other run"), ...listed.map((name) => name !== run && option(name))]);
-    const groups = [...Map.groupBy(views.map(([view]) => view), groupOf)];
+    set(this.versus, versus, [listed, run], () => [
+      option("", "no other run"),
+      ...listed.map((name) => name !== run && option(name)),
+    ]);
+    const groups = [
+      ...Map.groupBy(
+        views.map(([view]) => view),
+        groupOf,
+      ),
+    ];
     set(this.view, map?.view, groups, () =>
       groups.map(([label, own]) => element("optgroup", { label }, ...own.map((view) => option(view, viewName(view))))),
     );
     const statistics = views.find(([view]) => view === map?.view)?.[1] ?? [];
     set(this.statistic, map?.statistic, statistics, () => statistics.map((name) => option(name)));
-    set(this.colour, colour, versus, () => [option("", "value"), option("relative", "relative to row"), versus && option("ratio", "ratio of runs")]);
+    set(this.colour, colour, versus, () => [
+      option("", "value"),
+      option("relative", "relative to row"),
+      versus && option("ratio", "ratio of runs"),
+    ]);
     if (this.filter.value !== (filter ?? "")) this.filter.value = filter ?? "";
     this.unzoom.disabled = from === null && to === null;
   }

@@ -9,7 +9,11 @@ const HISTOGRAMS = { hist: ["values", (edge) => format(edge, 2)], log2: ["magnit
 function statisticsTable({ statistics }, { runs, statistic, step, sampled, width, choose }) {
   const cell = (...content) => element("td", {}, ...content);
   const rows = Object.entries(statistics).map(([name, own]) => {
-    const button = element("button", { id: `statistic-${name}`, className: "link", onclick: () => choose({ statistic: name }) }, name);
+    const button = element(
+      "button",
+      { id: `statistic-${name}`, className: "link", onclick: () => choose({ statistic: name }) },
+      name,
+    );
     const values = floats(own.values, runs.length).map(([value]) => cell(format(value)));
     const line = sparkline(floats(own.curves, runs.length), Math.max(width - 110 - 75 * runs.length, 40));
     return element("tr", { className: name === statistic ? "chosen" : "" }, element("th", {}, button), cell(line), ...values);
@@ -23,7 +27,12 @@ function statisticsTable({ statistics }, { runs, statistic, step, sampled, width
 // the panel's `width`, and `choose`.
 export function layerPanel(layer, shown) {
   const { runs, statistic, asked, width, choose } = shown;
-  if (!layer?.name) return section("layer", "Layer", note(asked ? `No row of this map belongs to ${asked}.` : "Click the map to see a layer's values, curves and histograms."));
+  if (!layer?.name)
+    return section(
+      "layer",
+      "Layer",
+      note(asked ? `No row of this map belongs to ${asked}.` : "Click the map to see a layer's values, curves and histograms."),
+    );
   const { name, members, steps, statistics, histograms } = layer;
   const enter = () => choose({ view: "params", filter: members.includes(name) ? `^${name}` : `^${name}.` });
   const figures = Object.entries(HISTOGRAMS).flatMap(([kind, [title, edge]]) =>
@@ -36,7 +45,8 @@ export function layerPanel(layer, shown) {
     "layer",
     "Layer",
     element("code", { className: "name" }, name),
-    members.length > 0 && element("button", { id: "members", className: "link", onclick: enter }, `Show its ${count(members.length, "parameter")}`),
+    members.length > 0 &&
+      element("button", { id: "members", className: "link", onclick: enter }, `Show its ${count(members.length, "parameter")}`),
     statistic in statistics && curves(statistic, runs, floats(statistics[statistic].curves, runs.length), steps, width),
     statisticsTable(layer, shown),
     ...figures,
@@ -46,5 +56,9 @@ export function layerPanel(layer, shown) {
 export function replicasPanel({ replicas, firsts, lasts }, width) {
   const series = Object.values(replicas).flatMap((values) => floats(values));
   if (!series.length) return null;
-  return section("replicas", "Replicas", curves("norm before all-reduce", Object.keys(replicas), series, [firsts[0], lasts.at(-1)], width));
+  return section(
+    "replicas",
+    "Replicas",
+    curves("norm before all-reduce", Object.keys(replicas), series, [firsts[0], lasts.at(-1)], width),
+  );
 }

@@ -9,7 +9,13 @@ const incidentId = ({ kind, step }) => `${kind}@${step}`;
 // A click on a closed card opens it, and shows its place on the map. An open card's text can be selected.
 function card({ id, title, subject, place, className = "" }, { open, show }, ...content) {
   const isOpen = id === open;
-  const heading = element("button", { id: `card-${id}`, ariaExpanded: isOpen }, element("b", {}, title), " ", element("code", {}, subject));
+  const heading = element(
+    "button",
+    { id: `card-${id}`, ariaExpanded: isOpen },
+    element("b", {}, title),
+    " ",
+    element("code", {}, subject),
+  );
   const onclick = ({ target }) => (!isOpen || heading.contains(target)) && show({ ...place, open: id });
   return element("article", { className: `card ${className} ${isOpen ? "open" : ""}`, onclick }, heading, ...content);
 }
@@ -38,7 +44,13 @@ function findingCard(finding, cards) {
 function incidentCard(incident, cards) {
   const { kind, step, message, earlier, replay, path, place } = incident;
   return card(
-    { id: incidentId(incident), title: `step ${step}`, subject: words(kind) + (earlier ? ", earlier attempt" : ""), place, className: `brief ${earlier ? "earlier" : ""}` },
+    {
+      id: incidentId(incident),
+      title: `step ${step}`,
+      subject: words(kind) + (earlier ? ", earlier attempt" : ""),
+      place,
+      className: `brief ${earlier ? "earlier" : ""}`,
+    },
     cards,
     note(message, "what"),
     earlier && note("The run was resumed from before this step, so the map shows the later attempt."),
@@ -54,7 +66,9 @@ function verdict({ loading, measured, damage }) {
 
 function coverage({ checked, not_checked }) {
   const reasons = Map.groupBy(Object.entries(not_checked), ([, reason]) => reason);
-  const gaps = [...reasons].map(([reason, kinds]) => note(`Not checked: ${kinds.map(([kind]) => words(kind)).join(", ")}, because ${reason}.`));
+  const gaps = [...reasons].map(([reason, kinds]) =>
+    note(`Not checked: ${kinds.map(([kind]) => words(kind)).join(", ")}, because ${reason}.`),
+  );
   const summary = element("summary", { id: "checked-kinds" }, `Checked for ${count(checked.length, "kind")} of fault`);
   return [checked.length > 0 && element("details", { id: "checked" }, summary, note(checked.map(words).join(", "))), ...gaps];
 }
@@ -62,7 +76,13 @@ function coverage({ checked, not_checked }) {
 export function differencePanel({ same, step, layer, cause, message, place }, [a, b], cards) {
   const letters = note(`A is ${a}, and B is ${b}.`);
   if (!place) return section("difference", "First difference", note(message, same ? "good" : "note"), letters);
-  const entry = { id: "difference", title: `step ${step}${cause ? `: ${cause}` : ""}`, subject: layer ?? "", place, className: "difference" };
+  const entry = {
+    id: "difference",
+    title: `step ${step}${cause ? `: ${cause}` : ""}`,
+    subject: layer ?? "",
+    place,
+    className: "difference",
+  };
   return section("difference", "First difference", card(entry, cards, note(message, "what"), letters));
 }
 
@@ -72,6 +92,7 @@ export function findingsPanels(overview, title, cards) {
   const found = findings.length ? findings.map((finding) => findingCard(finding, cards)) : [verdict(overview)];
   return [
     section("findings", title, ...found, ...damage.map((sentence) => note(sentence)), ...coverage(overview)),
-    incidents.length > 0 && section("incidents", count(incidents.length, "incident"), ...incidents.map((each) => incidentCard(each, cards))),
+    incidents.length > 0 &&
+      section("incidents", count(incidents.length, "incident"), ...incidents.map((each) => incidentCard(each, cards))),
   ];
 }

@@ -8,6 +8,7 @@ import { load } from "./load.js";
 import { columnsFor } from "./map.js";
 import { noMap, noRuns } from "./messages.js";
 import { legend, paint } from "./scale.js";
+import { ask } from "./server.js";
 import { clamp, count, element, fill } from "./util.js";
 import { Viewer } from "./viewer.js";
 
@@ -15,14 +16,16 @@ const [POLL_MS, QUICK_POLL_MS] = [3000, 200];
 
 const state = readAddress();
 const page = {};
-let loaded = null; // what `load` gave, with the choices that it is for
+const nothing = () => ({ runs: [], state: { ...state } });
+let listing = null; // the server's runs
+let loaded = nothing(); // what `load` gave, with the choices that it is for
 let problem = null; // why the last load failed
 let painted = {};
 let scrolledTo = null; // the card that was last brought into view
 let [poll, busy, outdated, lastSeries] = [0, false, false, null];
 
 const isVisible = () => !document.hidden && document.body.clientWidth > 0;
-const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);
+const hasChosenRuns = (result) => result.state.run === state.run && result.state.versus === state.versus;
 
 // Each choice is an entry in the browser's history, but a `series` of them, such as a filter's letters, is one.
 function choose(changes, { replace = false, series = null } = {}) {
@@ -35,30 +38,34 @@ function choose(changes, { replace = false, series = null } = {}) {
 // One load runs at a time. Choices made meanwhile are loaded next.
 async function update() {
   // Another run's charts never stand under this one's name, however long the server takes.
-  if (loaded && (loaded.state.run !== state.run || loaded.state.versus !== state.versus)) show(withoutRun());
+  if (!hasChosenRuns(loaded)) show(nothing());
   outdated = true;
   if (busy) return;
-  page.app.ariaBusy = true;
-  for (busy = true; outdated && isVisible(); ) {
+  page.app.ariaBusy = busy = true;
+  while (outdated && isVisible()) {
     outdated = false;
-    const chosen = { ...state };
-    const columns = columnsFor(page.viewer.node.clientWidth || 1000, chosen.versus && chosen.colour !== "ratio" ? 2 : 1);
-    try {
-      const result = await load(chosen, poll, columns);
-      problem = null;
-      if (state.run !== chosen.run || state.versus !== chosen.versus) continue;
-      state.run = chosen.run = result.runs[0] ?? null; // so that a link keeps its run when a newer one appears
-      if (isVisible()) writeAddress(state, { replace: true });
-      show({ ...result, state: chosen });
-    } catch (error) {
-      problem = error.message;
-      show(loaded && same(loaded.state, state) ? loaded : withoutRun());
-    }
+    await loadAndShow();
   }
-  page.app.ariaBusy = busy = false;
+  [busy, page.app.ariaBusy] = [false, outdated];
 }
 
-const withoutRun = () => ({ known: loaded?.known ?? [], runs: [], state: { ...state } });
+async function loadAndShow() {
+  let result;
+  try {
+    listing = await ask("runs", { poll });
+    if (outdated) return;
+    state.run ??= listing.newest; // and into the URL, so that a link keeps its run when a newer one appears
+    if (isVisible()) writeAddress(state, { replace: true });
+    const panes = state.versus && state.colour !== "ratio" ? 2 : 1;
+    page.app.hidden = state.run === null; // the map's width is known only once it is shown
+    result = await load({ ...state }, listing.runs, poll, columnsFor(page.viewer.node.clientWidth, panes));
+    problem = null;
+  } catch (error) {
+    problem = error.message;
+    result = JSON.stringify(loaded.state) === JSON.stringify(state) ? loaded : nothing();
+  }
+  if (hasChosenRuns(result)) show(result);
+}
 
 function show(result) {
   loaded = result;
@@ -66,17 +73,18 @@ function show(result) {
 }
 
 function draw() {
-  if (!loaded || !document.body.clientWidth) return;
-  const { known, logdir, runs, overview, map, revision } = loaded;
+  if (!document.body.clientWidth) return;
+  const { runs, overview, map, revision, difference, absent } = loaded;
   page.problem.hidden = !problem;
-  page.problem.textContent = problem && `${problem} The tab keeps trying${overview ? ", and what it shows may be out of date" : ""}.`;
-  page.app.hidden = !known.length && state.run === null;
-  fill(page.empty, [page.app.hidden, logdir], () => [page.app.hidden && logdir !== undefined && noRuns(logdir)]);
+  page.problem.textContent = `${problem} The tab keeps trying${overview ? ", and what it shows may be out of date" : ""}.`;
+  const empty = state.run === null && listing?.runs.length === 0;
+  fill(page.empty, empty, () => [empty && noRuns(listing.logdir)]);
   const colour = loaded.state.colour === "ratio" && runs.length < 2 ? null : loaded.state.colour;
-  page.controls.draw(known, overview?.views ?? [], map, colour);
+  page.controls.draw(listing?.runs ?? [], overview?.views ?? [], map, colour);
   // What is drawn depends on these alone.
   const { clientWidth, clientHeight } = page.viewer.node;
-  const inputs = [loaded.state, revision, map?.firsts.length, loaded.difference, loaded.absent, problem, clientWidth, clientHeight, document.body.className];
+  const look = [clientWidth, clientHeight, map?.firsts.length, document.body.className];
+  const inputs = [loaded.state, revision, difference, absent, problem, look];
   drawPanels(inputs);
   fill(page.legend, inputs, () => drawMap(colour));
 }
@@ -85,12 +93,13 @@ function draw() {
 function drawMap(colour) {
   const { runs, overview, map, flow, step, difference, loading } = loaded;
   if (!flow) {
-    page.viewer.say(noMap(loaded, loaded.state, problem));
+    page.viewer.say(noMap(loaded, listing?.logdir, problem));
     page.status.textContent = "";
     return [];
   }
   const theme = document.body.className;
-  if (painted.map !== map || painted.colour !== colour || painted.theme !== theme) painted = { map, colour, theme, ...paint(map, colour) };
+  if (painted.map !== map || painted.colour !== colour || painted.theme !== theme)
+    painted = { map, colour, theme, ...paint(map, colour) };
   const { findings, incidents } = overview;
   const { open, from, to } = loaded.state;
   const lasting = findings.find((finding) => findingId(finding) === open && !finding.episode && finding.steps.length);
@@ -101,7 +110,10 @@ function drawMap(colour) {
     layer: flow.layer,
     step: loaded.state.step === null ? null : step,
     zoom: [Number(from ?? -Infinity), Number(to ?? Infinity)],
-    episodes: [...incidents.flatMap((each) => (each.earlier ? [] : [each.step])), ...findings.flatMap((each) => (each.episode ? each.steps : []))],
+    episodes: [
+      ...incidents.filter(({ earlier }) => !earlier).map(({ step }) => step),
+      ...findings.filter(({ episode }) => episode).flatMap(({ steps }) => steps),
+    ],
     layers: findings.flatMap((finding) => finding.layers),
     span: lasting && [lasting.steps[0], lasting.steps.at(-1)],
   });
@@ -112,9 +124,10 @@ function drawMap(colour) {
 function drawPanels(inputs) {
   const { runs, overview, map, flow, layer, step, difference } = loaded;
   const cards = { open: loaded.state.open, show: reveal };
-  fill(page.causes, [{ ...overview, revision: null }, difference, runs, cards.open], () =>
-    overview ? [difference && differencePanel(difference, runs, cards), ...findingsPanels(overview, runs[1] ? `Findings in ${runs[0]}` : "Findings", cards)] : [],
-  );
+  fill(page.causes, [{ ...overview, revision: null }, difference, runs, cards.open], () => [
+    difference && differencePanel(difference, runs, cards),
+    ...(overview ? findingsPanels(overview, runs[1] ? `Findings in ${runs[0]}` : "Findings", cards) : []),
+  ]);
   const width = page.details.clientWidth - 32;
   const shown = { runs, step, sampled: flow?.step !== null, width, choose, statistic: map?.statistic, asked: loaded.state.layer };
   fill(page.details, [...inputs, width], () => (flow ? [layerPanel(layer, shown), replicasPanel(map, width)] : []));
@@ -165,6 +178,6 @@ export async function render() {
   for (;;) {
     poll = Date.now();
     await update();
-    await new Promise((resolve) => setTimeout(resolve, loaded?.loading || !isVisible() ? QUICK_POLL_MS : POLL_MS));
+    await new Promise((resolve) => setTimeout(resolve, loaded.loading || !isVisible() ? QUICK_POLL_MS : POLL_MS));
   }
 }

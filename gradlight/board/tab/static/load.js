@@ -12,11 +12,10 @@ function decodeMap(answer, runs) {
   return decoded.get(answer);
 }
 
-// A new `poll` has the server look for new runs and steps. The result holds as much as there is to show.
-export async function load(state, poll, columns) {
-  const { runs: known, newest, logdir } = await ask("runs", { poll });
-  const runs = [...new Set([state.run ?? newest, state.versus])].filter((run) => run !== null);
-  const loaded = { known, logdir, runs, absent: runs.find((run) => !known.includes(run)) };
+// A new `poll` has the server look for new steps. `known` lists its runs. The result holds as much as there is to show.
+export async function load(state, known, poll, columns) {
+  const runs = [...new Set([state.run, state.versus])].filter((run) => run !== null);
+  const loaded = { state, runs, absent: runs.find((run) => !known.includes(run)) };
   if (!runs.length || loaded.absent) return loaded;
 
   const overviews = await Promise.all(runs.map((run, slot) => ask("overview", { run, poll }, `overview ${slot}`)));

@@ -58,7 +58,7 @@ export class HeatMap {
   }
 
   // `row` and `column` are null outside the cells. `nearest` is the closest column of the given pane.
-  cellAt(x, y, pane = Math.max(this.panes.findLastIndex((start) => start <= x), 0)) {
+  cellAt(x, y, pane = x >= this.panes[1] ? 1 : 0) {
     const { names, firsts } = this.data;
     const row = Math.floor((y - this.top) / this.rowHeight);
     const column = Math.floor(((x - this.panes[pane]) / this.paneWidth) * firsts.length);
@@ -139,7 +139,7 @@ export class HeatMap {
       if (column % stride || (column > 0 && round <= lasts[column - 1]) || at < free) return;
       if (taken && at + room / 2 > taken[0] && at - room / 2 < taken[1]) return;
       box(context, "muted", Math.floor(at), this.bottom, 1, 4);
-      label(context, String(Math.max(round, first)), at, this.bottom + 14, "center");
+      label(context, String(Math.max(round, first)), Math.max(at, x + room / 2 - 12), this.bottom + 14, "center");
       free = at + room - 0.5;
     });
   }
@@ -148,9 +148,8 @@ export class HeatMap {
   drawChoice(x) {
     const { context, top, bottom, paneWidth } = this;
     const outline = (...rectangle) => {
-      for (const [inkName, lineWidth] of [["page", 3], ["text", 1.25]]) {
-        Object.assign(context, { strokeStyle: colour(inkName), lineWidth }).strokeRect(...rectangle);
-      }
+      Object.assign(context, { strokeStyle: colour("page"), lineWidth: 3 }).strokeRect(...rectangle);
+      Object.assign(context, { strokeStyle: colour("text"), lineWidth: 1.25 }).strokeRect(...rectangle);
     };
     const row = this.data.names.indexOf(this.marks.layer);
     if (row >= 0) outline(x - 1.5, this.down(row) - 1.5, paneWidth + 3, this.rowHeight + 3);
@@ -179,7 +178,9 @@ export class HeatMap {
     names.forEach((name, row) => named.has(name) && box(context, "bad", left - 8, this.down(row), 3, Math.max(rowHeight, 3)));
     const place = difference ? this.placeOf(difference.step) : null;
     if (place === null) return;
-    const row = names.findIndex((name) => `${difference.layer}.`.startsWith(`${name}.`) || name.startsWith(`${difference.layer}.`));
+    const row = names.findIndex(
+      (name) => `${difference.layer}.`.startsWith(`${name}.`) || name.startsWith(`${difference.layer}.`),
+    );
     for (const x of this.panes) {
       const at = x + this.across(Math.floor(place));
       for (let y = LANE + TITLE; y < this.bottom; y += 8) {

@@ -4,7 +4,8 @@ import { element } from "./util.js";
 
 const code = (text) => element("code", {}, text);
 const paragraph = (...content) => element("p", {}, ...content);
-const HOW = "import gradlight as gl\n\n# In Lightning:\nTrainer(callbacks=[gl.GradientMonitor()])\n\n# In any other loop:\nwith gl.watch(model, optimizer, logdir):\n    ...";
+const HOW =
+  "import gradlight as gl\n\n# In Lightning:\nTrainer(callbacks=[gl.GradientMonitor()])\n\n# In any other loop:\nwith gl.watch(model, optimizer, logdir):\n    ...";
 
 export const noRuns = (logdir) =>
   element(
@@ -16,7 +17,7 @@ export const noRuns = (logdir) =>
     paragraph("This page fills in by itself once the first step is written."),
   );
 
-export function noMap({ absent, logdir, overview, map }, { filter }, failed) {
+export function noMap({ absent, overview, map, state }, logdir, failed) {
   if (absent) return paragraph("There is no run ", code(absent), " in ", code(logdir), ". Choose another one above.");
   if (!overview || overview.loading) return paragraph(failed ? "This view could not be loaded." : "Reading the run…");
   if (!map) {
@@ -26,6 +27,6 @@ export function noMap({ absent, logdir, overview, map }, { filter }, failed) {
       ", the map appears after the first step.",
     );
   }
-  if (!map.names.length) return paragraph("No row matches the filter ", code(filter), ".");
+  if (!map.names.length) return paragraph("No row matches the filter ", code(state.filter), ".");
   return paragraph("Nothing was sampled in these steps. “All steps” shows the whole run.");
 }

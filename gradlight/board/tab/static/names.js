@@ -10,10 +10,13 @@ function pruned(names, leading) {
   const parentOf = (path, depth) => `${depth} ${path.slice(0, depth).join(".")}`;
   const children = new Map();
   for (const path of paths) {
-    [...path, null].forEach((part, depth) => children.set(parentOf(path, depth), (children.get(parentOf(path, depth)) ?? new Set()).add(part)));
+    [...path, null].forEach((part, depth) =>
+      children.set(parentOf(path, depth), (children.get(parentOf(path, depth)) ?? new Set()).add(part)),
+    );
   }
   return paths.map((path) => {
-    const isNeeded = (depth) => depth === path.length - 1 || NUMBER.test(path[depth]) || children.get(parentOf(path, depth)).size > 1;
+    const isNeeded = (depth) =>
+      depth === path.length - 1 || NUMBER.test(path[depth]) || children.get(parentOf(path, depth)).size > 1;
     const first = path.findIndex((_, depth) => isNeeded(depth) || (leading && NUMBER.test(path[depth + 1])));
     const parts = path.map((part, depth) => (leading || isNeeded(depth) ? part : "…")).slice(first);
     return parts.join(".").replace(/(\.…)+\./g, "…");

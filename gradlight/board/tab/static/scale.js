@@ -49,7 +49,12 @@ function signedLogScale({ least, most }) {
 
 function linearScale(low, high) {
   const stops = low < 0 ? diverging() : VIRIDIS;
-  return { stops, place: (value) => (value - low) / (high - low), ends: [format(low, 2), format(high, 2)], remark: "linear scale" };
+  return {
+    stops,
+    place: (value) => (value - low) / (high - low),
+    ends: [format(low, 2), format(high, 2)],
+    remark: "linear scale",
+  };
 }
 
 function ratioScale(panes) {

@@ -10,7 +10,8 @@ export async function ask(question, query, slot = question) {
   if (latest.get(slot)?.address !== address) {
     const response = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => null);
     if (response?.status === 400) throw new Error(await response.text());
-    if (!response?.ok) throw new Error(response ? `TensorBoard answers with HTTP ${response.status}.` : "TensorBoard cannot be reached.");
+    if (!response?.ok)
+      throw new Error(response ? `TensorBoard answers with HTTP ${response.status}.` : "TensorBoard cannot be reached.");
     latest.set(slot, { address, answer: await response.json() });
   }
   return latest.get(slot).answer;

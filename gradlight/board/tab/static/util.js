@@ -35,7 +35,10 @@ export function format(value, digits = 3) {
   if (isNonFinite(value)) return "NaN or Inf";
   const size = Math.abs(value);
   if (size === 0 || (size >= 0.01 && size < 10000)) return String(Number(value.toPrecision(digits)));
-  return value.toExponential(digits - 1).replace(/\.?0+e/, "e").replace("e+", "e");
+  return value
+    .toExponential(digits - 1)
+    .replace(/\.?0+e/, "e")
+    .replace("e+", "e");
 }
 
 // Of the finite values: the lowest, the highest, and the smallest and largest magnitude above zero.
@@ -54,4 +57,5 @@ export function extremes(series) {
 }
 
 // The smallest of 1, 2, 5, 10, 20 and so on, or of their fractions, that is at least this large.
-export const roundUp = (rough) => [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(rough))).find((size) => size >= rough);
+export const roundUp = (rough) =>
+  [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(rough))).find((size) => size >= rough);

@@ -5,7 +5,14 @@ import { formatRatio, ratio } from "./scale.js";
 import { clamp, element, format } from "./util.js";
 
 const LEAST_DRAG = 6; // pixels
-const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], PageUp: [-10, 0], PageDown: [10, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+const MOVES = {
+  ArrowUp: [-1, 0],
+  ArrowDown: [1, 0],
+  PageUp: [-10, 0],
+  PageDown: [10, 0],
+  ArrowLeft: [0, -1],
+  ArrowRight: [0, 1],
+};
 const ALL_STEPS = { from: null, to: null };
 
 export class Viewer {
@@ -35,8 +42,10 @@ export class Viewer {
     [this.canvas.hidden, this.message.hidden] = [false, true];
     this.map = new HeatMap(this.canvas, { width: this.node.clientWidth, height: this.node.clientHeight }, data, images, marks);
     const row = data.names.indexOf(marks.layer);
-    const outOfSight = Math.abs(this.map.down(row) - this.node.scrollTop - this.node.clientHeight / 2) > this.node.clientHeight / 2 - 10;
-    if (row >= 0 && marks.layer !== before?.marks.layer && outOfSight) this.node.scrollTop = this.map.down(row) - this.node.clientHeight / 2;
+    const outOfSight =
+      Math.abs(this.map.down(row) - this.node.scrollTop - this.node.clientHeight / 2) > this.node.clientHeight / 2 - 10;
+    if (row >= 0 && marks.layer !== before?.marks.layer && outOfSight)
+      this.node.scrollTop = this.map.down(row) - this.node.clientHeight / 2;
   }
 
   // In place of the map.
@@ -75,7 +84,11 @@ export class Viewer {
     const start = this.map.panes[cell.pane];
     const [from, to] = [this.pressed.x, cell.x].map((x) => clamp(x, start, start + this.map.paneWidth));
     this.band.hidden = false;
-    Object.assign(this.band.style, { left: `${Math.min(from, to)}px`, width: `${Math.abs(to - from)}px`, height: `${this.map.bottom}px` });
+    Object.assign(this.band.style, {
+      left: `${Math.min(from, to)}px`,
+      width: `${Math.abs(to - from)}px`,
+      height: `${this.map.bottom}px`,
+    });
   }
 
   release(event) {
@@ -137,7 +150,8 @@ export class Viewer {
       const steps = this.stepsOf(column);
       lines.push(steps.includes("-") ? `peak of steps ${steps.replace("-", "–")}` : `step ${steps}`);
       const own = row === null ? [] : values.map((cells) => cells[row * firsts.length + column]);
-      if (row === null) lines.push(...strips.map(([name, series]) => `${name}: ${series.map((each) => format(each[column])).join(" and ")}`));
+      if (row === null)
+        lines.push(...strips.map(([name, series]) => `${name}: ${series.map((each) => format(each[column])).join(" and ")}`));
       else lines.push(...own.map((value, run) => `${runs.length > 1 ? runs[run] : statistic}: ${format(value)}`));
       if (own.length > 1) lines.push(`ratio: ${formatRatio(ratio(...own))}`);
     }
