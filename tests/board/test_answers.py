@@ -122,7 +122,7 @@ def test_every_statistic_of_every_family_is_mapped_as_it_was_written(tmp_path):
     events.write(encoding.event(9, encoding.scalars(("future_tilt/x/y",)).encode([-0.5])))
     events.close()
     ask, written, mapped = asker(tmp_path), gl.read(tmp_path), set()
-    for view, statistics in ask("overview")["views"]:
+    for view, statistics in ask("overview")["views"].items():
         for statistic in statistics:
             answer = ask("heat_map", view=view, statistic=statistic)
             assert (answer["view"], answer["statistic"]) == (view, statistic)

@@ -79,7 +79,7 @@ def _place(views: Views, shown: Shown, layers: list[str], steps: list[int]) -> d
     if not steps:
         return place
     measured = views.steps(view, statistic)
-    first, end = measured.searchsorted(steps[0]), measured.searchsorted(steps[-1], "right")
+    first, end = int(measured.searchsorted(steps[0])), int(measured.searchsorted(steps[-1], "right"))
     if len(measured) > 4 * CONTEXT and end - first < len(measured) // 10:
         ends = measured[[max(first - CONTEXT, 0), min(end + CONTEXT, len(measured)) - 1]].tolist()
         place |= {"from": min(ends[0], steps[0]), "to": max(ends[1], steps[-1])}

@@ -63,7 +63,7 @@ class Library:
         }
         last = self._searches.get(pair)
         if last is None or last.is_outdated(first, second):
-            self._searches[pair] = Search(first, second, last and last.answer)
+            self._searches[pair] = Search(first, second, last.answer if last else None)
         return self._searches[pair].answer
 
     def _snapshot(self, name: str, refresh: bool = False) -> Snapshot:

@@ -13,7 +13,7 @@ import numpy as np
 from gradlight.board.tab import histograms
 from gradlight.board.tab.views import Views, nearest_row
 from gradlight.events.gradients import merged_order
-from gradlight.events.reader import MISSING, Curve, Steps
+from gradlight.events.reader import MISSING, Steps
 
 MOST_COLUMNS = 2000
 _NEVER_NEGATIVE = ("norm", "std", "abs_mean", "abs_max", "frac", "nonfinite", "ratio")  # how such names end
@@ -39,7 +39,8 @@ def _comparable(first: Steps, second: Steps) -> Steps:
     if not len(first) or not len(second) or np.array_equal(first, second):
         return first if len(first) else second
     steps, counts = np.unique(np.concatenate([first, second]), return_counts=True)
-    return steps[(counts == 2) | (steps < max(first[0], second[0])) | (steps > min(first[-1], second[-1]))]
+    overlap = (steps >= max(first[0], second[0])) & (steps <= min(first[-1], second[-1]))
+    return np.extract((counts == 2) | ~overlap, steps)
 
 
 class Map:
@@ -86,7 +87,7 @@ class Map:
         padded = np.concatenate([values, np.full((*values.shape[:-1], 1), MISSING, values.dtype)], -1)
         return padded[..., [places.get(name, -1) for name in self._names]]
 
-    def _curves(self, curves: Sequence[Curve | None], statistic: str) -> str:
+    def _curves(self, curves: Sequence[tuple[Steps, Any] | None], statistic: str) -> str:
         absent = np.full(len(self._firsts), MISSING)
         return _packed([self._in_columns(*curve, statistic) if curve else absent for curve in curves])
 
@@ -100,7 +101,10 @@ class Map:
     def heat_map(self) -> dict[str, Any]:
         gradients = self._runs[0].gradients
         stages = {gradients.block_of(name): stage for name, stage in gradients.stages.items()} | gradients.stages
-        cells = [self._in_rows(names, self._in_columns(*table, self._statistic)).T for names, *table in self._tables]
+        cells = [
+            self._in_rows(names, self._in_columns(steps, values, self._statistic)).T
+            for names, steps, values in self._tables
+        ]
         _, steps, replicas = gradients.grid("replicas", "norm")
         return {
             "view": self._view,
@@ -121,7 +125,8 @@ class Map:
         """Every row at one step: of those between `from` and `to`, the one where the chosen row, or any, peaks."""
         if not len(self._steps) or not self._names:
             return {"step": None, "layer": self._layer, "values": ""}
-        names, steps, values = self._tables[0].names, *self._within(*self._tables[0][1:])
+        names, steps, values = self._tables[0]
+        steps, values = self._within(steps, values)
         judged = {self._layer or ""}.intersection(names) or set(self._names)
         values = values[:, [place for place, name in enumerate(names) if name in judged]]
         sizes = np.where(values == MISSING, -1, np.abs(values)).max(1, initial=-1)

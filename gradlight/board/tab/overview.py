@@ -36,7 +36,7 @@ class Snapshot:
             "revision": self.revision,
             "loading": self.run.behind,
             "measured": gradients.has_rows,
-            "views": list(views.statistics.items()),
+            "views": views.statistics,
             "findings": findings,
             "checked": diagnosis.checked if diagnosis else [],
             "not_checked": diagnosis.not_checked if diagnosis else {},

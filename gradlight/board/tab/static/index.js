@@ -80,7 +80,7 @@ function draw() {
   const empty = state.run === null && listing?.runs.length === 0;
   fill(page.empty, empty, () => [empty && noRuns(listing.logdir)]);
   const colour = loaded.state.colour === "ratio" && runs.length < 2 ? null : loaded.state.colour;
-  page.controls.draw(listing?.runs ?? [], overview?.views ?? [], map, colour);
+  page.controls.draw(listing?.runs ?? [], Object.entries(overview?.views ?? {}), map, colour);
   // What is drawn depends on these alone.
   const { clientWidth, clientHeight } = page.viewer.node;
   const look = [clientWidth, clientHeight, map?.firsts.length, document.body.className];
@@ -176,8 +176,10 @@ export async function render() {
   });
   new ResizeObserver(() => requestAnimationFrame(update)).observe(page.viewer.node);
   for (;;) {
-    poll = Date.now();
-    await update();
+    if (!busy) {
+      poll = Date.now();
+      await update();
+    }
     await new Promise((resolve) => setTimeout(resolve, loaded.loading || !isVisible() ? QUICK_POLL_MS : POLL_MS));
   }
 }

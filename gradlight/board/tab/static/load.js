@@ -22,7 +22,7 @@ export async function load(state, known, poll, columns) {
   const revision = overviews.map((each) => each.revision).join();
   Object.assign(loaded, { revision, overview: overviews[0], loading: overviews.some((each) => each.loading) });
   if (runs.length > 1 && !loaded.loading) loaded.difference = await ask("difference", { run: runs[0], versus: runs[1], poll });
-  if (!loaded.overview.views.length) return loaded;
+  if (!Object.keys(loaded.overview.views).length) return loaded;
 
   const { view, statistic, filter, from, to, layer: name } = state;
   const query = { run: runs[0], versus: runs[1], revision, view, statistic, filter };
