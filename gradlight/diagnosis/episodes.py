@@ -148,7 +148,8 @@ def spike(sampled: Sampled) -> list[Finding]:
     start = recorded or grown(sampled.at(worst, "params", "norm"), sampled.usual("params", "norm"))
     layers = [name for first in start[:1] for name in sampled.siblings(first)]
     norm, usual = sizes[worst]
-    what = f"The gradient norm spikes at {_steps(when)}: at step {worst} it is {norm:.3g}, against a usual {usual:.3g}."
+    which = f"At step {worst} it" if len(when) > 1 else "It"
+    what = f"The gradient norm spikes at {_steps(when)}. {which} is {norm:.3g}, against a usual {usual:.3g}."
     if layers:
         what += f" It starts at {listed(layers)}."
     remedy = _replay_hint(
