@@ -30,11 +30,14 @@ def has_unscaled(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
     return state is not None and state["stage"].name != "READY"
 
 
-def forget_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+def forget_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer, only_if: Tensor | None = None) -> None:
     """After the optimizer's step: keeps the scaler's next `update` from lowering the scale for its sake."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     for flag in state["found_inf_per_device"].values() if state else ():
-        flag.zero_()
+        if only_if is None:
+            flag.zero_()
+        else:
+            flag.masked_fill_(only_if, 0)
 
 
 def share_overflow(
@@ -57,6 +60,16 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In a few kernel launches, however many tensors there are."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def largest_values(tensors: list[Tensor]) -> Tensor:
+    """Each tensor's maximum, which is NaN if it holds one, in a few kernel launches."""
+    return torch.stack(torch._foreach_max(tensors))
+
+
+def result_names(operation: Any) -> list[str]:
+    """Of an operation as a dispatch mode sees it. Most results have no name, which is an empty one."""
+    return [result.name for result in operation._schema.returns]
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

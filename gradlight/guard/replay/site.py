@@ -93,11 +93,13 @@ class Locator:
             return
         node, (file, line) = running_node(), _user_line()
         site = dataclasses.replace(self.current, file=file, line=line)
-        if node is not None and not file:
+        if node is not None:
             first = self.of_node(node)
-            site = (
-                first if custom_function(node) is None else dataclasses.replace(site, file=first.file, line=first.line)
-            )
+            if not file and custom_function(node) is None:
+                site = first
+            else:  # what checkpointing repeats may lie outside any module's call, or outside the user's files
+                file, line = (file, line) if file else (first.file, first.line)
+                site = dataclasses.replace(site, module=site.module or first.module, file=file, line=line)
         self._numbers.append(number)
         self._sites.append(site)
 

@@ -1,5 +1,6 @@
 """Follows each NaN and Inf from the operation that made it, so that only one that does harm is blamed."""
 
+import functools
 import itertools
 import math
 import weakref
@@ -12,6 +13,7 @@ from torch import Tensor
 from gradlight.autograd._compat import OperationMode, stored_values
 from gradlight.autograd.pytree import tensors_in
 from gradlight.comm.messages import Outgoing
+from gradlight.engine._compat import result_names
 from gradlight.guard.replay.site import Locator, Site
 
 
@@ -27,12 +29,18 @@ class Origin:
 
 Troubles = list[tuple[str, Origin | None]]  # what each piece of memory holds that is not finite, and where that is from
 
+_COPIES = {"clone": 0, "_to_copy": 0, "copy_": 1}  # each with the place of the argument that it copies
+
 
 def _bad_parts(tensor: Tensor) -> list[tuple[str, Any]]:
     """For each piece of the tensor's memory that is not finite: what it holds, and that memory."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return []
     return [(what, values.untyped_storage()) for values in stored_values(tensor) if (what := _worst(values))]
+
+
+def _memory_of(value: Any) -> list[Any]:
+    return [values.untyped_storage() for tensor in tensors_in(value) for values in stored_values(tensor)]
 
 
 def _worst(values: Tensor) -> str | None:
@@ -45,6 +53,17 @@ def _worst(values: Tensor) -> str | None:
     if values.isnan().any():
         return "NaN"
     return "-Inf" if not values.is_complex() and not values.isposinf().any() else "Inf"
+
+
+@functools.cache
+def _bookkeeping(operation: Any) -> list[int]:
+    """The places of the results that only the operation's own backward reads, and that hold infinities by design.
+
+    Memory-efficient attention pads its logsumexp with +Inf, and CTC's table has -Inf for each impossible alignment.
+    """
+    if operation.overloadpacket.__name__ == "_ctc_loss":
+        return [1]
+    return [place for place, name in enumerate(result_names(operation)) if place and name.endswith("sumexp")]
 
 
 def trouble(tensor: Tensor) -> str | None:
@@ -64,6 +83,7 @@ class Taint(OperationMode):
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self._locator, self._order = locator, itertools.count()
         self._origins: dict[int, Origin] = {}
+        self._bookkeeping: weakref.WeakSet[Any] = weakref.WeakSet()  # memory in which nothing counts as trouble
         self._in_batch: Origin | None = None
         self.culprits: list[Origin] = []
         self.just_read: Origin | None = None
@@ -74,7 +94,18 @@ class Taint(OperationMode):
         self._origins[id(memory)] = origin
 
     def _troubles(self, tensors: Iterable[Tensor]) -> Troubles:
-        return [(what, self._origins.get(id(memory))) for tensor in tensors for what, memory in _bad_parts(tensor)]
+        return [(what, self._origins.get(id(memory))) for what, memory in self._bad_memory(tensors)]
+
+    def _bad_memory(self, tensors: Iterable[Tensor]) -> list[tuple[str, Any]]:
+        parts = (part for tensor in tensors for part in _bad_parts(tensor))
+        return [(what, memory) for what, memory in parts if memory not in self._bookkeeping]
+
+    def _note_bookkeeping(self, func: Any, args: Any, result: Any) -> None:
+        kept = [result[place] for place in _bookkeeping(func)]
+        if (source := _COPIES.get(func.overloadpacket.__name__)) is not None and self._bookkeeping:
+            # A hook on saved tensors may offload them.
+            kept += [result for memory in _memory_of(args[source]) if memory in self._bookkeeping]
+        self._bookkeeping.update(_memory_of(kept))
 
     def mark(self, tensors: Iterable[Tensor], site: Site, remote: bool = False) -> None:
         """For tensors that were there before the step, or that arrive from outside."""
@@ -107,11 +138,12 @@ class Taint(OperationMode):
             troubles = [(what, self._in_batch) for what, _ in troubles if what == "NaN" and self._in_batch]
         self.just_read = next((origin for _, origin in troubles if origin and not origin.deliberate), self.just_read)
         result = func(*args, **kwargs)
+        self._note_bookkeeping(func, args, result)
         results = list(tensors_in(result))
         # An operation may write to its arguments without returning them, as batch normalisation does to its buffers.
         written = [*results, *(tensor for tensor, own in zip(given, before, strict=True) if not own)]
         asked = name == "lift_fresh" or any(isinstance(a, float) and math.isinf(a) for a in (*args, *kwargs.values()))
-        bad = [part for tensor in written for part in _bad_parts(tensor)]
+        bad = self._bad_memory(written)
         for what, memory in bad:
             self._set(memory, self._origin(name, what, troubles, asked))
         if not bad and given and name != "lift_fresh" and any(t.is_floating_point() and t.numel() > 1 for t in results):

@@ -100,6 +100,7 @@ class Trace(Rerun):
         return self._taint
 
     def _on_module(self, name: str, rank: int) -> None:
+        self._locator.note_operation()  # a checkpoint's node belongs to the module that asked for it
         self._locator.move(module=name, rank=rank, phase="forward")
 
     def _on_result(self, tensor: Tensor | None) -> None:
