@@ -21,3 +21,4 @@ guard:
   max_skips: 10
   max_incidents: 10
   max_bytes: 1073741824
+  wait: false

@@ -121,6 +121,7 @@ class Guard:
     max_skips: int = _number(1)
     max_incidents: int = _number(0)
     max_bytes: int = _number(0)
+    wait: bool = False
 
 
 @dataclass

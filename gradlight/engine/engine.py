@@ -17,6 +17,7 @@ from gradlight.engine.optimizers import SkipStep, StepHooks
 from gradlight.engine.reading import Reading, gradient_versions
 from gradlight.engine.safety import SafetyNet
 from gradlight.engine.units import unscale
+from gradlight.engine.worker import Worker
 
 READING = "the reading of gradients"
 
@@ -68,6 +69,9 @@ class Engine:
     def host_group(self) -> HostGroup:
         """A new one, as the collectives of two threads must not share a group."""
         return HostGroup(self.loop.layout.rank, self.loop.layout.size, self.loop.timeout)
+
+    def worker(self, name: str) -> Worker:
+        return Worker(name, lambda: self.loop.device)
 
     # Moments that an adapter reports
 

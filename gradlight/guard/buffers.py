@@ -12,11 +12,13 @@ from torch.nn.parameter import is_lazy
 from gradlight.autograd.module_hook import ModuleHook
 from gradlight.autograd.names import named_modules
 from gradlight.autograd.state import State, snapshot
-from gradlight.engine._compat import copy_all, own_buffers
+from gradlight.engine._compat import copy_all, largest_values, own_buffers
 from gradlight.engine.layout import local
 from gradlight.stats.columns import NONFINITE
 from gradlight.stats.summary import Table
 from gradlight.stats.tally import Tally
+
+_ORDINARY_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
 
 def _writable(tensor: Tensor) -> bool:
@@ -110,6 +112,35 @@ class Buffers:
             (tensor.data if tensor.shape == copy.shape else tensor.resize_(copy.shape)).copy_(copy)
         for undo in self._undo:
             undo()
+
+    # The same without a wait, for a step that the device skips by itself
+
+    def restorable_on(self, device: torch.device) -> bool:
+        """Whether the device can undo all that has changed since the last `save`. It cannot undo Python's values."""
+        places = {(id(table), name): tensor for _, table, name, tensor in self._places()}
+        if self._states or places.keys() != self._originals.keys():
+            return False
+        return all(tensor is self._originals[place] for place, tensor in places.items()) and all(
+            type(t) is Tensor and t.device == device and t.shape == copy.shape and t.dtype in _ORDINARY_DTYPES
+            for t, copy in self._copies.items()
+        )
+
+    @torch.no_grad()
+    def read_poison(self) -> Tally[str]:
+        """One number for each buffer, which is not finite if that has gained its first NaN or +Inf since `save`."""
+        places = ((prefix + name, t) for prefix, _, name, t in self._places() if t in self._copies)
+        floats = {name: tensor for name, tensor in places if tensor.is_floating_point() and tensor.numel()}
+        tally: Tally[str] = Tally()
+        if floats:
+            now = largest_values(list(floats.values())).clamp(min=0)
+            before = largest_values([self._copies[tensor] for tensor in floats.values()])
+            tally.add(zip(floats, now.masked_fill(~(before < torch.inf), 0), strict=True))
+        return tally
+
+    @torch.no_grad()
+    def restore_if(self, condition: Tensor) -> None:
+        for tensor, copy in self._copies.items():
+            torch.where(condition, copy, tensor, out=tensor.data)
 
     @contextlib.contextmanager
     def as_saved(self) -> Iterator[None]:

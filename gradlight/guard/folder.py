@@ -18,13 +18,13 @@ _DISK_SECONDS = 120
 
 
 class IncidentFolder:
-    def __init__(self, dirpath: str, max_incidents: int) -> None:
+    def __init__(self, dirpath: str, max_incidents: int, disk: Worker) -> None:
         self._dirpath, self._max_incidents = dirpath, max_incidents
         self.earlier: list[str] = []  # left by an earlier attempt at this run
         with contextlib.suppress(Exception):  # a folder that cannot be listed fails again, and is reported, later
             self.earlier = storage.stored_names(dirpath)
         self._names = list(self.earlier)
-        self._disk = Worker("gradlight-incidents")
+        self._disk = disk
         self._writing: list[Future[None]] = []
 
     def _path(self, name: str) -> Path | str:

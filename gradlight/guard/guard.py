@@ -20,7 +20,8 @@ from gradlight.engine.layout import Layout
 from gradlight.engine.reading import Reading
 from gradlight.events.text import describe
 from gradlight.guard.buffers import Buffers
-from gradlight.guard.checks import Checks
+from gradlight.guard.checks import Check, Checks
+from gradlight.guard.device_skip import DeviceSkip, is_fused
 from gradlight.guard.evidence import RecentNorms
 from gradlight.guard.incident import Incident
 from gradlight.guard.options import Policy
@@ -28,6 +29,7 @@ from gradlight.guard.recorder import Recorder
 from gradlight.guard.tracker import StepTracker
 from gradlight.guard.verdict import Case, Verdict
 from gradlight.guard.weights import Weights
+from gradlight.stats.transfer import ASYNCHRONOUS
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +66,11 @@ class Guard(Client):
             lambda: policy.dirpath, lambda ranks: ranks[0] or self._loop.incident_folder()
         )
         self._policy = dataclasses.replace(policy, dirpath=self.dirpath)
+        self._may_lag = self._loop.device.type in ASYNCHRONOUS and not policy.wait
         # A verdict before the update costs a wait for the device, which a guard that only reports must not pay.
-        self._prompt = {policy.on_nonfinite, policy.on_spike} != {"report"} or self._loop.device.type != "cuda"
+        self._prompt = {policy.on_nonfinite, policy.on_spike} != {"report"} or not self._may_lag
+        self._device_skip: DeviceSkip | None = None
+        self._left_to_device: Check | None = None  # the last step, if the host has yet to judge it
         self._judged: OptimizerStep | None = None
         self._skips, self._repeats = Counter[int](), Counter[tuple[int, str]]()  # since each optimizer's last good step
         self._last_applied: int | None = None
@@ -81,6 +86,10 @@ class Guard(Client):
         self._tracker = self._hooks.enter_context(StepTracker(engine, self._policy, self._buffers))
         self._checks = Checks(engine, self._host, self._buffers, self._detectors, self._policy.spike_factor)
         self._recorder = self._new_recorder(self._host, self._loop.layout)
+        # Only the host can tell a spike, or end the run.
+        only_skips = (self._policy.on_nonfinite, self._policy.on_spike) == ("skip", "report")
+        if self._may_lag and only_skips and self._policy.max_skips > 1 and self._buffers:
+            self._device_skip = self._hooks.enter_context(DeviceSkip(self._loop, self._host, self._buffers))
 
     def _new_recorder(self, host: HostGroup, layout: Layout) -> Recorder:
         recorder = Recorder(self._engine, host, layout, self._policy, self._weights, self._buffers, self._facts)
@@ -117,7 +126,8 @@ class Guard(Client):
 
     def begin_step(self, step: OptimizerStep) -> None:
         """An optimizer such as SAM moves the weights along the gradient that it finds, before it runs its closure."""
-        if step.has_closure and self._prompt and not self._loop.reports_backward and self._loop.scaler is None:
+        may_move = step.has_closure and not self._loop.reports_backward and not is_fused(step.optimizer)
+        if may_move and self._prompt and self._loop.scaler is None:
             norm = step.early.tally(lambda _: "").table().global_norm if step.early else 0.0
             if not all(math.isfinite(theirs) for (theirs,) in self._host.numbers([norm])):
                 self._check(step, step.early)
@@ -125,12 +135,14 @@ class Guard(Client):
     def before_update(self, step: OptimizerStep) -> None:
         if self._judged is not step:
             edited = self._loop.edits_gradients(step.optimizer) or not self._loop.clips  # clipping makes no NaN
-            self._check(step, step.unclipped, self._engine.used_gradients(step) if edited else None)
+            self._check(step, step.unclipped, self._engine.used_gradients(step) if edited else None, at_update=True)
 
     def end_step(self, step: OptimizerStep) -> None:
         if self._judged is not step:  # a scaler left it out
             self._check(step, step.unclipped)
-        if step.applied:
+        if self._device_skip is not None:
+            self._device_skip.close()
+        if step.applied and self._left_to_device is None:
             self._last_applied = self._engine.step
         self._judged = None
 
@@ -152,6 +164,9 @@ class Guard(Client):
 
     def finish(self, failed: bool) -> None:
         if failed:
+            with contextlib.suppress(RuntimeError):  # the device may be what failed
+                if self._host.size == 1:
+                    self._act_on_verdicts(wait=True)
             return
         self._act_on_verdicts(wait=True)
         if not self._weights_explained and (names := self._nonfinite_weights()) is not None:
@@ -173,12 +188,27 @@ class Guard(Client):
 
     # Judging
 
-    def _check(self, step: OptimizerStep, gradients: Reading | None, used: Reading | None = None) -> None:
+    def _check(
+        self, step: OptimizerStep, gradients: Reading | None, used: Reading | None = None, at_update: bool = False
+    ) -> None:
         if reason := self._engine.safety.off.get(READING):  # the rank on which that failed has given the warning
             raise PeerFailed(f"it cannot read the gradients: {reason}")
         self._judged = step
-        self._checks.add(step, *self._tracker.at_step(), gradients, used)
-        self._act_on_verdicts(wait=self._prompt)
+        if self._left_to_device:
+            # The device has this step's forward and backward passes to work on, so this wait does not leave it idle.
+            self._act_on_verdicts(wait=True)
+            if self._engine.stop_reason:
+                step.skip = self._must_restore = True
+                return
+        # The host judges the first step, which makes the optimizer's state, and counts the skips that follow a skip.
+        calm = at_update and self._last_applied is not None and not self._skips[step.index]
+        device = self._device_skip if calm else None
+        on_device = device is not None and device.can_serve(step.optimizer)
+        check = self._checks.add(step, *self._tracker.at_step(), gradients, used, on_device)
+        if device is not None and device.take_over(check):
+            self._left_to_device = check
+        else:
+            self._act_on_verdicts(wait=self._prompt)
 
     def _nonfinite_weights(self) -> list[str] | None:
         """This rank's, or None if no rank has any."""
@@ -197,18 +227,25 @@ class Guard(Client):
     # Acting
 
     def _act_on_verdicts(self, wait: bool) -> None:
-        for step, case in self._checks.verdicts(wait):
+        for check, case in self._checks.verdicts(wait):
+            step, done = check.step, check is self._left_to_device
             if case:
-                self._act(step, case)
+                self._act(step, case, done)
             else:
                 del self._skips[step.index]
                 self._repeats = Counter({key: n for key, n in self._repeats.items() if key[0] != step.index})
+            if done:
+                self._left_to_device = None
+                self._last_applied = check.evidence.step if step.applied else self._last_applied
 
-    def _act(self, step: OptimizerStep, case: Case) -> None:
+    def _act(self, step: OptimizerStep, case: Case, done: bool) -> None:
+        """With `done`, the step is over, and the device has skipped it if it had to."""
         kind, scaler = case.verdict.kind, self._loop.scaler
         case.action = self._policy.on_spike if kind == "spike" else self._policy.on_nonfinite
         case.outcome = _OUTCOMES[case.action]
-        if case.action != "report":  # first of all, so that the ranks skip alike whatever fails below
+        if done:
+            step.skip, case.after_update = case.action != "report", case.action == "report"
+        elif case.action != "report":  # first of all, so that the ranks skip alike whatever fails below
             step.skip = self._must_restore = True
             # A bad batch says nothing about the scale. Only overflows in a row may take it further below 1.
             if scaler and (kind == "nonfinite_loss" or (kind == "scale_collapse" and not self._skips[step.index])):

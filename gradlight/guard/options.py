@@ -17,6 +17,7 @@ class Policy:
     max_incidents: int
     max_bytes: int
     spike_factor: float
+    wait: bool = False  # older pickles have none
 
 
 def guard_policy(
@@ -27,6 +28,7 @@ def guard_policy(
     max_skips: int = 10,
     max_incidents: int = 10,
     max_bytes: int = 1 << 30,
+    wait: bool = False,
 ) -> Policy:
     for option, action in (("on_nonfinite", on_nonfinite), ("on_spike", on_spike)):
         if action not in ACTIONS:
@@ -40,5 +42,7 @@ def guard_policy(
             raise ValueError(f"{option} must be an integer of at least {least}, but got {value!r}.")
     if not isinstance(spike_factor, int | float) or not spike_factor > 1:
         raise ValueError(f"spike_factor must be a number above 1, but got {spike_factor!r}.")
+    if type(wait) is not bool:
+        raise ValueError(f"wait must be True or False, but got {wait!r}.")
     folder = None if dirpath is None else os.fspath(dirpath)
-    return Policy(on_nonfinite, on_spike, folder, max_skips, max_incidents, max_bytes, spike_factor)
+    return Policy(on_nonfinite, on_spike, folder, max_skips, max_incidents, max_bytes, spike_factor, wait)

@@ -67,7 +67,7 @@ class Recorder:
         assert policy.dirpath is not None
         self._engine, self._loop, self._host, self._layout, self._policy = engine, engine.loop, host, layout, policy
         self._weights, self._buffers, self._facts = weights, buffers, facts
-        self.folder = IncidentFolder(policy.dirpath, policy.max_incidents)
+        self.folder = IncidentFolder(policy.dirpath, policy.max_incidents, engine.worker("gradlight-incidents"))
 
     def record(self, case: Case, recent: RecentNorms) -> Incident:
         safety = self._engine.safety
@@ -142,6 +142,7 @@ class Recorder:
             "batches": room >= 0,
             "weights": bool(sizes) and sum(trained for _, trained in sizes) <= room,
             "frozen_weights": bool(sizes) and sum(everything for everything, _ in sizes) <= room,
+            "after_update": case.after_update,
             "communicates": any(rank.communicates for rank in ranks),
             "in_eval": sorted({name for rank in ranks for name in rank.in_eval}),
             "recent": recent,

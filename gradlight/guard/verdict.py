@@ -57,6 +57,7 @@ class Case:
     layers: list[str] = field(default_factory=list)  # where the gradients do not tell
     optimizer: int = 0
     scale: float | None = None  # the loss scale
+    after_update: bool = False  # whether the weights have moved along the bad gradient by the time it is recorded
 
 
 def judge(spikes: SpikeDetector, ranks: Sequence[Numbers]) -> Verdict | None:

@@ -147,6 +147,11 @@ def caveats(facts: dict[str, Any], device: torch.device, reproduced: bool, alone
         notes.append(
             f"The incident holds no {'frozen ' if facts['weights'] else ''}weights, so the module's own were used."
         )
+    if facts.get("after_update") and facts["weights"]:
+        notes.append(
+            "The weights are those just after this step, as the guard did not wait for the device. Its option "
+            "wait=True keeps those from before."
+        )
     if not reproduced and facts["device"] != device.type:
         notes.append(f"It ran on {facts['device']}, whose random numbers and rounding differ from {device.type}'s.")
     if not reproduced and alone:

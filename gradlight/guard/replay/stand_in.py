@@ -18,6 +18,7 @@ from gradlight.events.text import listed
 from gradlight.guard.snapshot import plain_keys
 from gradlight.guard.storage import Stored
 from gradlight.guard.unpacking import unpack
+from gradlight.stats.transfer import ASYNCHRONOUS
 
 States = dict[str, Any]  # one rank's, by their modules' names
 OnUpdate = Callable[[Iterable[Tensor]], None]
@@ -48,8 +49,11 @@ class StandIn(ABC):
 
 
 def replay_device(stored: Stored) -> torch.device:
-    cuda = stored.summary["device"] == "cuda" and torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+    """A GPU of the incident's kind if this machine has one, and else the CPU."""
+    kind = stored.summary["device"]
+    if kind in ASYNCHRONOUS and torch.get_device_module(kind).is_available():
+        return torch.device(kind, torch.accelerator.current_device_index())
+    return torch.device("cpu")
 
 
 def copy_of(module: Model) -> Model:

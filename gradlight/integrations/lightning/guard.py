@@ -32,6 +32,8 @@ class GradientGuard(EngineCallback):
         max_skips: this many skipped steps in a row stop the run.
         max_incidents: how many are kept on disk, at most half of them spikes.
         max_bytes: for each of them. Weights past this are left out.
+        wait: on a GPU, whether to wait for the device at every step even where it could skip a bad one by itself.
+            Then each incident is known at once, and holds the weights from before its step.
 
     Attributes:
         incidents: this run's, each with `step`, `kind`, `action`, `layers`, `ranks`, `message` and `path`.
@@ -48,9 +50,12 @@ class GradientGuard(EngineCallback):
         max_skips: int = 10,
         max_incidents: int = 10,
         max_bytes: int = 1 << 30,
+        wait: bool = False,
     ) -> None:
         super().__init__()
-        self._policy = guard_policy(on_nonfinite, on_spike, dirpath, spike_factor, max_skips, max_incidents, max_bytes)
+        self._policy = guard_policy(
+            on_nonfinite, on_spike, dirpath, spike_factor, max_skips, max_incidents, max_bytes, wait
+        )
         self._detectors: dict[int, SpikeDetector] = {}
         self.incidents: list[Incident] = []
         self.stop_reason: str | None = None
@@ -98,6 +103,10 @@ class GradientGuard(EngineCallback):
             trainer.save_checkpoint(path, weights_only=False)
             if trainer.is_global_zero:
                 log.warning("gradlight: %s %s", self.stop_reason, where)
+
+    def _keep_results(self) -> None:
+        if self._client:  # it may have learned of the last step only now
+            self.stop_reason = self._client.stop_reason
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         spoiled = self._client is not None and self._client.own_weights_are_spoiled()

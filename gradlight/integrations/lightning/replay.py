@@ -25,7 +25,7 @@ from gradlight.integrations.lightning.pipeline.batches import batch_size, cut, s
 from gradlight.integrations.lightning.rules import GradientRules, attached
 
 
-def _trainer(facts: dict[str, Any], rank: int) -> pl.Trainer:
+def _trainer(facts: dict[str, Any], rank: int, device: torch.device) -> pl.Trainer:
     layout = facts["layout"]
     answers = {
         "global_step": facts["global_step"],
@@ -34,15 +34,15 @@ def _trainer(facts: dict[str, Any], rank: int) -> pl.Trainer:
         **facts["length"],
         "world_size": facts.get("world_size", layout["stages"] * layout["replicas"] * layout["shards"]),
     }
-    cuda = facts["device"] == "cuda" and torch.cuda.is_available()
+    cuda = device.type == "cuda"
     plugins: list[Any] = [LightningEnvironment()]
     if mixed := facts["precision"].endswith("-mixed"):
         scaler = torch.amp.GradScaler(enabled=False) if facts["precision"] == "16-mixed" else None
-        plugins.append(MixedPrecision(facts["precision"], "cuda" if cuda else "cpu", scaler))
+        plugins.append(MixedPrecision(facts["precision"], device.type, scaler))
     with replaced(logging.getLogger("lightning.pytorch.utilities.rank_zero"), "disabled", True):
         trainer = pl.Trainer(
             accelerator="cuda" if cuda else "cpu",
-            devices=[torch.cuda.current_device()] if cuda else 1,
+            devices=[device.index] if cuda else 1,
             precision=None if mixed else facts["precision"],
             plugins=plugins,
             logger=DummyLogger(),
@@ -67,7 +67,7 @@ class TrainerStandIn(StandIn):
             raise ValueError(f"{stored.folder} cannot be replayed: its step takes its batches from dataloader_iter.")
         self._facts, self._rules, self.device = stored.summary, copy.deepcopy(rules), replay_device(stored)
         self.model = model = copy_of(module)
-        self._trainer = trainer = _trainer(stored.summary, rank)
+        self._trainer = trainer = _trainer(stored.summary, rank, self.device)
         trainer.datamodule = getattr(attached_trainer(module), "datamodule", None)  # type: ignore[attr-defined]
         model.trainer = trainer
         model.log = model.log_dict = lambda *_, **__: None

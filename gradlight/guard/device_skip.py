@@ -1,0 +1,84 @@
+"""Has the device leave a bad step out by itself, so that the host need not wait to learn whether the step is bad.
+
+torch's fused optimizers change nothing if their `found_inf` is 1, which is how a loss scaler skips a step. The flag
+here must agree with `verdict.judge`, which the host runs on the same numbers one step later.
+"""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+
+from gradlight.engine._compat import forget_overflow, loss_scale
+from gradlight.engine.host_group import HostGroup
+from gradlight.engine.loop import Loop
+from gradlight.engine.patching import replaced
+from gradlight.guard.buffers import Buffers
+from gradlight.guard.checks import Check
+from gradlight.guard.verdict import COLLAPSED_SCALE
+from gradlight.stats.columns import NONFINITE
+from gradlight.stats.tally import Tally
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    """A subclass does not count, as its step may do more than the fused kernel."""
+    return type(optimizer) in (Adam, AdamW, SGD, Adagrad) and all(each.get("fused") for each in optimizer.param_groups)
+
+
+def _makes_momentum(optimizer: Optimizer) -> bool:
+    """Fused SGD leaves the momentum of a group's first step uninitialised if it skips that step."""
+    groups = [group for group in optimizer.param_groups if group["momentum"]] if type(optimizer) is SGD else []
+    return any(p.grad is not None and p not in optimizer.state for group in groups for p in group["params"])
+
+
+def _rows(tally: Tally[str]) -> list[Tensor]:
+    return [tensor for tensor in tally.tensors() if tensor.is_floating_point()]  # the others are histograms
+
+
+class DeviceSkip(contextlib.ExitStack):
+    """Close it after each optimizer step."""
+
+    def __init__(self, loop: Loop, host: HostGroup, buffers: Buffers) -> None:
+        super().__init__()
+        self._loop, self._host, self._buffers = loop, host, buffers
+
+    def can_serve(self, optimizer: Optimizer) -> bool:
+        """On this rank, at this step."""
+        loop = self._loop
+        if len(loop.optimizers) > 1 or loop.layout.sharded or loop.layout.stages > 1:
+            return False
+        return is_fused(optimizer) and not _makes_momentum(optimizer) and self._buffers.restorable_on(loop.device)
+
+    def take_over(self, check: Check) -> bool:
+        """Collective. Returns False, and does nothing, unless every rank's device can skip the step."""
+        tallies = check.loss, check.grads, check.used, check.buffers
+        able = check.on_device and all(rows.device == self._loop.device for each in tallies for rows in _rows(each))
+        faults = torch.stack([self._any_nonfinite(tally) for tally in tallies]) if able else None
+        # Nothing that can fail stands between the two collectives, or one rank might be missing from the second.
+        if not all(theirs for (theirs,) in self._host.numbers([able])) or faults is None:
+            return False
+        if self._host.size > 1:
+            dist.all_reduce(faults, dist.ReduceOp.MAX)
+        self._skip_if(check.step.optimizer, *(faults > 0))
+        return True
+
+    def _any_nonfinite(self, tally: Tally[str]) -> Tensor:
+        counts = [rows[:, NONFINITE] for rows in _rows(tally)]
+        return torch.cat(counts).any().float() if counts else torch.zeros((), device=self._loop.device).float()
+
+    def _skip_if(self, optimizer: Optimizer, loss: Tensor, grads: Tensor, used: Tensor, buffers: Tensor) -> None:
+        """Each argument says whether that is not finite."""
+        scaler = self._loop.scaler
+        if scaler is not None and (scale := loss_scale(scaler)) is not None:  # most overflows are routine
+            no_fault_of_the_scale = loss | (grads & (scale < COLLAPSED_SCALE))
+            bad = no_fault_of_the_scale | buffers | (used & ~grads)
+            forget_overflow(scaler, optimizer, no_fault_of_the_scale)
+        else:
+            bad = loss | grads | used | buffers
+        if (scalers_flag := getattr(optimizer, "found_inf", None)) is not None:  # made anew for each step
+            scalers_flag.masked_fill_(bad, 1)
+        else:
+            self.enter_context(replaced(optimizer, "found_inf", bad.float()))
+        self._buffers.restore_if(bad)
