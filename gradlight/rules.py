@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -26,10 +26,26 @@ class _Rule:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        """Like a module's, it fills a tensor in place, which so keeps its device and whoever else holds it."""
+        for name, saved in state.items():
+            own = getattr(self, name, None)
+            if _alike(own, saved):
+                own.detach().copy_(saved)
+            else:
+                setattr(self, name, saved)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._initial)})"
+
+
+def _alike(own: Any, saved: Any) -> TypeGuard[Tensor]:
+    tensors = isinstance(own, Tensor) and isinstance(saved, Tensor)
+    return tensors and (own.shape, own.dtype) == (saved.shape, saved.dtype) and own.is_contiguous()
+
+
+def _beside(grad: Tensor, value: float | Tensor) -> float | Tensor:
+    """A checkpoint is loaded on the CPU, and a rule is no module that would follow the model to its device."""
+    return value.to(grad.device, non_blocking=not grad.is_cpu) if isinstance(value, Tensor) else value
 
 
 def _check_number(rule: _Rule, name: str, value: Any) -> None:
@@ -46,7 +62,7 @@ class Scale(_Rule):
         self.factor = factor
 
     def __call__(self, grad: Tensor) -> Tensor:
-        return grad * self.factor
+        return grad * _beside(grad, self.factor)
 
 
 class Reverse(Scale):
@@ -56,7 +72,7 @@ class Reverse(Scale):
         super().__init__(factor)
 
     def __call__(self, grad: Tensor) -> Tensor:
-        return grad * -self.factor
+        return grad * -_beside(grad, self.factor)
 
 
 class Stop(_Rule):
@@ -89,10 +105,11 @@ class Clip(_Rule):
             return grad
         samples = grad.unsqueeze(-1)  # leaves a dimension to reduce even when each sample is one number
         others = [dim for dim in range(samples.ndim) if dim != self.batch_dim % grad.ndim]
-        # HostSample in units of the largest value, because squares of 1e20 overflow.
-        unit = samples.detach().abs().amax(others, keepdim=True).clamp(min=self.max_norm)
+        max_norm: Any = _beside(grad, self.max_norm)
+        # Norms are taken in units of the largest value, because squares of 1e20 overflow.
+        unit = samples.detach().abs().amax(others, keepdim=True).clamp(min=max_norm)
         norms = torch.linalg.vector_norm(samples / unit, dim=others, keepdim=True)
-        limit = self.max_norm / unit
+        limit = max_norm / unit
         return (samples * (limit / torch.maximum(norms, limit))).squeeze(-1)
 
 

@@ -56,7 +56,7 @@ class Runner:
         size = batch_size(inputs)
         parts = spans(size, self._microbatches)
         losses: list[Tensor] = []
-        logs = HeldLogs(module.log)
+        logs = HeldLogs(module.log, module.device)
 
         def forward(index: int, received: Any) -> Any:
             outputs = self._layers(received if grid.stage else cut(inputs, parts[index], size))
