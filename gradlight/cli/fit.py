@@ -22,7 +22,7 @@ from gradlight.cli.job import Job
 from gradlight.cli.logger import PatientSummaryWriter
 from gradlight.cli.resuming import Resume
 from gradlight.cli.saving import LastCheckpoint
-from gradlight.cli.stopping import Stopped
+from gradlight.cli.stopping import Stopped, requeue
 from gradlight.integrations.lightning.guard import GradientGuard
 
 
@@ -79,7 +79,9 @@ def fit(job: Job) -> int:
         if job.rank == 0:
             last = job.folder / LAST
             advice = f" To go on, add {checkpoints.override(last)}" if last.exists() else ""
-            print(f"\nStopped by {stop} after step {trainer.global_step}.{advice}")
+            print(f"\nStopped by {stop} after step {trainer.global_step}.{advice}", flush=True)
+            if stop.name == "SIGUSR1":
+                requeue()
         return stop.status
     except RuntimeError as error:
         if job.checkpoint and str(error).startswith("Error(s) in loading state_dict"):

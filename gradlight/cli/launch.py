@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gradlight.cli.errors import RanksFailed, UsageError
+from gradlight.events.text import listed
 
 FOLDER = "GRADLIGHT_RUN_DIR"
 _FAILURES, _PARENT = "GRADLIGHT_FAILURES", "GRADLIGHT_PARENT"
@@ -97,23 +98,53 @@ def _status(code: int) -> int:
 
 def _supervise(ranks: dict[int, "subprocess.Popen[bytes]"], failures: Path) -> int:
     deadline = float("inf")
-    while None in (codes := {rank: p.poll() for rank, p in ranks.items()}).values() and time.monotonic() < deadline:
-        # A rank that stops on a signal has agreed that with the others, and rank 0 may still be saving.
-        if any(code and code - 128 not in STOP_SIGNALS for code in codes.values()) or any(failures.glob("*.json")):
-            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    outlived: set[int] = set()  # the ranks that were still running when one was known to have failed
+    while True:
+        reported = any(failures.glob("*.json"))
+        codes = {rank: process.poll() for rank, process in ranks.items()}
+        if deadline == float("inf") and (reported or any(map(_failed, codes.values()))):
+            deadline = time.monotonic() + GRACE_SECONDS
+            outlived = {rank for rank, code in codes.items() if code is None}
+        if None not in codes.values() or time.monotonic() > deadline:
+            break
         time.sleep(0.05)
     reports = sorted(json.loads(file.read_text()) for file in failures.glob("*.json"))
+    if cause := _cause(codes, reports, outlived):
+        raise RanksFailed(cause)
+    return max(_status(code) for code in codes.values() if code is not None)
+
+
+def _failed(code: int | None) -> bool:
+    """A rank that stops on a signal has agreed that with the others, and rank 0 may still be saving."""
+    return bool(code and code - 128 not in STOP_SIGNALS)
+
+
+def _cause(codes: dict[int, int | None], reports: list[tuple[float, int, str]], outlived: set[int]) -> str | None:
+    """On gloo, a rank that waits for a failed one raises an error. On NCCL it blocks, and then it is aborted."""
     reported = {rank for _, rank, _ in reports}
-    for rank, code in codes.items():
+    silent = {rank: code for rank, code in codes.items() if rank not in reported}
+    running = [rank for rank, code in silent.items() if code is None]
+    aborted = [rank for rank, code in silent.items() if code == -signal.SIGABRT]
+    for rank, code in silent.items():
         # A rank that died without a word is the cause, and the others only noticed.
-        if code and rank not in reported and _status(code) - 128 not in STOP_SIGNALS:
+        only_waited = rank in aborted and (rank in outlived or not reports)
+        if code and not only_waited and _status(code) - 128 not in STOP_SIGNALS:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            raise RanksFailed(f"\nerror: rank {rank} {how}.")
+            return f"\nerror: rank {rank} {how}."
+    suspects = f"Rank {listed(running)} was still running, and may have stalled." if running else ""
     if reports:
         _, rank, text = reports[0]
-        alike = all(text == other for _, _, other in reports) and len(reports) == len(ranks)
-        raise RanksFailed(text if alike else f"\nrank {rank} failed first:\n{text}")
-    return max(_status(code) for code in codes.values() if code is not None)
+        if all(text == other for _, _, other in reports) and len(reports) == len(codes):
+            return text
+        if suspects and "timed out" in text.lower():
+            return f"\nrank {rank} gave up waiting:\n{text}\n{suspects}"
+        return f"\nrank {rank} failed first:\n{text}"
+    if aborted:
+        return (
+            f"\nerror: rank {listed(aborted)} was killed by SIGABRT. If the output above says that NCCL timed out, it "
+            f"was only waiting for another rank. {suspects or 'That one may be on another node.'}"
+        )
+    return None
 
 
 def report_failure(rank: int, text: str) -> None:

@@ -12,10 +12,14 @@ from omegaconf import OmegaConf
 HYDRA = ".hydra"
 
 
+def command_digest() -> str:
+    return hashlib.sha256(ascii(sys.argv[1:]).encode()).hexdigest()
+
+
 def run_name() -> str:
     """Under SLURM it depends only on the job and the command, so that a requeued job finds its folder."""
     if job := os.environ.get("SLURM_JOB_ID"):
-        return f"slurm_{job}_{hashlib.sha256(ascii(sys.argv[1:]).encode()).hexdigest()[:4]}"
+        return f"slurm_{job}_{command_digest()[:4]}"
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
 
 

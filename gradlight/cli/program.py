@@ -26,6 +26,7 @@ from gradlight.cli.folder import LAST, RunFolder
 from gradlight.cli.job import Job
 from gradlight.cli.paths import HYDRA, run_name, search_paths
 from gradlight.cli.rendezvous import Rendezvous
+from gradlight.cli.restarts import store_outlives_ranks
 from gradlight.cli.submitted import is_submitted, submitted_job
 from gradlight.cli.world import RankEnv, ranks_per_node
 
@@ -72,10 +73,12 @@ class Program:
         """Only rank 0 chooses a folder. Under `${now:}`, each rank would choose its own."""
         if self._env and self._arguments.multirun:
             raise UsageError("-m starts each job's ranks itself. Run it without torchrun or srun.")
-        if self._env and self._env.size > 1:
+        if self._env and (self._env.size > 1 or store_outlives_ranks()):
             self._rendezvous = Rendezvous(self._env)
             if self._env.rank > 0:
                 os.environ[launch.FOLDER] = self._rendezvous.start()[0]
+            elif folder := self._rendezvous.earlier_folder:
+                os.environ[launch.FOLDER] = folder
         elif not self._env and launch.node_rank() > 0 and "MASTER_ADDR" in os.environ:
             os.environ[launch.FOLDER] = os.getcwd()
         return [_NO_RECORDS, *(_GIVEN_FOLDER if launch.FOLDER in os.environ else [])]

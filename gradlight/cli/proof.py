@@ -109,11 +109,12 @@ def _global_batch(parts: list[Any]) -> Any:
     return map_tensors(joined, parts[0])
 
 
-def _alone(job: Job, state: dict[str, Any], batches: list[Any]) -> Step:
+def _alone(job: Job, state: dict[str, Any], batches: list[Any], device: torch.device) -> Step:
     """The same step in this one process. It is a group of one rank, so that calls to torch.distributed work."""
     config = copy.deepcopy(job.config)
     OmegaConf.update(config, "ranks", {"stages": 1, "microbatches": 1, "balance": None})
-    OmegaConf.update(config, "trainer", {"devices": 1, "num_nodes": 1, "strategy": "auto"})
+    devices = 1 if device.type == "cpu" else [device.index]  # the other GPUs may be someone else's
+    OmegaConf.update(config, "trainer", {"devices": devices, "num_nodes": 1, "strategy": "auto"})
     if dist.is_initialized():
         dist.destroy_process_group()
     dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
@@ -137,6 +138,8 @@ def prove(job: Job) -> int:
     model, data = build.model_and_data(job.config)
     capture = Capture()
     trainer = build.trainer(job, [*build.rules(job.config), capture], **_ONE_STEP)
+    if trainer.strategy.root_device.type == "mps":
+        raise UsageError("the check runs in float64, which Apple's GPUs lack. Add trainer.accelerator=cpu.")
     trainer.fit(model, datamodule=data)
     ranks = collect(capture.step, host_group(trainer).group)
     if job.rank > 0:
@@ -145,8 +148,10 @@ def prove(job: Job) -> int:
     state = {key: value for step in reversed(ranks) for key, value in step.state.items()}
     loaders = [step.batches for step in ranks[: layout.replicas * layout.shards : layout.shards]]
     batches = [_global_batch(list(parts)) for parts in zip(*loaders, strict=True)]
-    ok, text = compare(layout, ranks, _alone(job, state, batches))
-    print(text, flush=True)
+    device = trainer.strategy.root_device
+    where = f"It ran on {device.type}" + (f", over {dist.get_backend()}" if layout.size > 1 else "")
+    ok, text = compare(layout, ranks, _alone(job, state, batches, device))
+    print(f"{text}\n{where}. Give it a run's own overrides to prove that run's devices and back end.", flush=True)
     if not ok:
         raise UsageError("the layout's gradients are not those of one process.")
     return 0

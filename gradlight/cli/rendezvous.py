@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from gradlight.cli.errors import UsageError
+from gradlight.cli.restarts import Restarts, store_outlives_ranks
 from gradlight.cli.world import RankEnv
 
 ARRIVAL = timedelta(minutes=30)
@@ -39,12 +40,20 @@ class Rendezvous:
             slurm = SLURMEnvironment()
             os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
         store, _, _ = next(dist.rendezvous("env://", env.rank, env.size, timeout=ARRIVAL))
-        self._store: Any = dist.PrefixStore(f"gradlight/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._restarts = Restarts(store, env, ARRIVAL) if store_outlives_ranks() else None
+        self._store: Any = dist.PrefixStore("gradlight", self._restarts.store if self._restarts else store)
         self._env, self._agreed = env, False
+
+    @property
+    def earlier_folder(self) -> str | None:
+        """That of the attempt before this one, if torchrun has restarted the ranks."""
+        return self._restarts.folder if self._restarts else None
 
     def start(self, folder: str | None = None) -> tuple[str, float]:
         """Rank 0's folder and the time at which it began. Rank 0 gives its folder; the others wait for it."""
         if self._env.rank == 0:
+            if self._restarts and folder:
+                self._restarts.keep_folder(folder)
             self._store.set("start", json.dumps([folder, time.time()]))
         folder, clock = json.loads(self._store.get("start"))
         if folder is None:

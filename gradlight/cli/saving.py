@@ -18,6 +18,7 @@ from gradlight.cli.files import write_whole
 from gradlight.cli.folder import LAST, NEXT
 from gradlight.cli.job import Job
 from gradlight.cli.stopping import Stopped, StopRequest
+from gradlight.engine.layout import local
 from gradlight.events import writer
 from gradlight.integrations.lightning._compat import accumulating
 from gradlight.integrations.lightning.monitor import GradientMonitor
@@ -29,19 +30,19 @@ class WholeCheckpoints(TorchCheckpointIO):
     """Lightning writes into the temporary folder and moves the file, which between file systems is a plain copy."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        system, local = url_to_fs(str(path))
+        system, file = url_to_fs(str(path))
         if not isinstance(system, LocalFileSystem):
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         torch.save(checkpoint, buffer := io.BytesIO())  # straight to a file, a full disk would not be an OSError
-        write_whole(Path(local), buffer.getbuffer())
+        write_whole(Path(file), buffer.getbuffer())
 
 
 def _unsound(module: nn.Module) -> set[str]:
     """This rank's parameters that are not finite, and its buffers that hold a NaN. A mask may well be infinite."""
 
     def own(tensor: Tensor) -> Tensor:
-        part: Tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
+        part = local(tensor.detach())
         return part if part.layout == torch.strided and not part.is_meta else torch.zeros(())
 
     parameters = {name for name, tensor in module.named_parameters() if not own(tensor).isfinite().all()}
@@ -65,7 +66,8 @@ class LastCheckpoint(pl.Callback):
         checkpoint[checkpoints.KEY] = checkpoints.entry(self._job.config)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._request, self._tried_at = StopRequest(trainer), trainer.global_step
+        self._request = StopRequest(trainer, under_srun=self._job.env is not None and self._job.env.slurm)
+        self._tried_at = trainer.global_step
         self._unsound_by_design = _unsound(pl_module)
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:

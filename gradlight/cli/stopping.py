@@ -1,6 +1,8 @@
-"""Ctrl-C and SIGTERM, as a request that all ranks hear at the same step."""
+"""Ctrl-C, SIGTERM and SLURM's warning, as a request that all ranks hear at the same step."""
 
+import os
 import signal
+import subprocess
 import time
 from typing import Any
 
@@ -8,6 +10,7 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 
+from gradlight.cli.errors import UsageError
 from gradlight.cli.launch import STOP_SIGNALS
 from gradlight.integrations.lightning.loop import host_group
 
@@ -16,20 +19,33 @@ class Stopped(BaseException):
     """Leaves `fit` without the end-of-epoch work, so that the checkpoint resumes exactly where it was."""
 
     def __init__(self, number: int) -> None:
-        super().__init__(signal.Signals(number).name)
-        self.status = 128 + number
+        self.name, self.status = signal.Signals(number).name, 128 + number
+        super().__init__(self.name)
+
+
+def requeue() -> None:
+    """Puts this SLURM job back in the queue. SLURM does so by itself after a preemption, but not at the time limit."""
+    variables = os.environ
+    array = variables.get("SLURM_ARRAY_JOB_ID")
+    job = f"{array}_{variables['SLURM_ARRAY_TASK_ID']}" if array else variables["SLURM_JOB_ID"]
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise UsageError(f"the run is saved, but job {job} could not be requeued: {error}") from error
 
 
 class StopRequest:
     """A signal may reach one rank only, so the ranks vote at each step. They read the vote a step later, and
     so never wait for it."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: pl.Trainer, under_srun: bool) -> None:
         self._peers = host_group(trainer)
         self._received = 0
         self._received_at = 0.0
         self._vote: tuple[Any, torch.Tensor] | None = None
-        for number in STOP_SIGNALS:  # replaces Lightning's, which stop each rank by itself and save nothing
+        # These replace Lightning's handlers. Those stop each rank by itself and save nothing or, before a requeue,
+        # save in the middle of a step, where the other ranks may be in a collective.
+        for number in (*STOP_SIGNALS, signal.SIGUSR1) if under_srun else STOP_SIGNALS:
             signal.signal(number, self._note)
 
     def _note(self, number: int, frame: object) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from gradlight.comm.loopback import check_gloo_addresses
 from gradlight.events.text import describe
 
 Part = TypeVar("Part")
@@ -23,6 +24,12 @@ class _Failure(NamedTuple):
     message: str
 
 
+def gloo_group(timeout: timedelta | None) -> Any:
+    """A new group of all ranks, or an early error if gloo could not connect them."""
+    check_gloo_addresses(dist.group.WORLD)
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
 class HostGroup:
     """All ranks of a run. Construction and every method are collective.
 
@@ -31,7 +38,7 @@ class HostGroup:
 
     def __init__(self, rank: int, size: int, timeout: timedelta | None) -> None:
         self.rank, self.size = rank, size
-        self.group: Any = dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None
+        self.group: Any = gloo_group(timeout) if size > 1 else None
         self.broken = False  # whether a rank has called `fail_next_numbers`
         self._farewell: Any = None
 

@@ -45,6 +45,24 @@ class Preempt(Mishap):
         time.sleep(1)  # or the few steps that are left might be over first
 
 
+class TimeIsUp(Mishap):
+    """As `--signal=USR1@120` tells each of srun's tasks."""
+
+    def begin(self):
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+
+class DieOnce(Mishap):
+    """In the first of torchrun's attempts."""
+
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.ckpt_path is None:
+            super().on_train_batch_start(trainer, *arguments)
+
+    def begin(self):
+        die()
+
+
 class Exit(Mishap):
     def begin(self):
         sys.exit(self.amount)

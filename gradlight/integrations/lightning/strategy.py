@@ -17,6 +17,7 @@ from gradlight.comm.grid import Grid, check_grid
 from gradlight.comm.schedule import SCHEDULES
 from gradlight.comm.scope import Scope
 from gradlight.engine._compat import share_overflow
+from gradlight.engine.host_group import gloo_group
 from gradlight.engine.patching import replaced
 from gradlight.integrations.lightning._compat import (
     accumulating,
@@ -35,6 +36,8 @@ from gradlight.integrations.lightning.pipeline.runner import Runner
 from gradlight.integrations.lightning.scoped_ddp import ScopedDDP
 from gradlight.integrations.lightning.units import scaler_of, true_units
 
+BARRIER_SECONDS = 2 * 3600
+
 
 class GridStrategy(ScopedDDP):
     """A `DDPStrategy` that can split a `PipelineModule`, and under which any module can send and receive.
@@ -46,9 +49,12 @@ class GridStrategy(ScopedDDP):
         microbatches: how many parts each batch is cut into.
         schedule: `1f1b`, or `gpipe`, which keeps every micro-batch's activations at once.
         balance: how many layers each stage takes. By default the stages' parameter counts are evened out.
-        timeout: how long a rank waits for another, in seconds or as a timedelta.
+        timeout: how long a rank waits for another, in seconds or as a timedelta. At Lightning's barriers, as after
+            `setup` and after saving, it waits for at least two hours.
         **kwargs: for `DDPStrategy`.
     """
+
+    _patient_group: Any = None
 
     def __init__(
         self,
@@ -103,7 +109,9 @@ class GridStrategy(ScopedDDP):
 
     def setup_distributed(self) -> None:
         super().setup_distributed()
-        self._grid = self._grid or Grid(self.stages, self._seconds)
+        if self._grid is None:
+            self._patient_group = gloo_group(timedelta(seconds=max(self._seconds, BARRIER_SECONDS)))
+            self._grid = Grid(self.stages, self._seconds)
         if self.stages > 1:
             use_ddp_group(self, self._grid.ddp_group)
 
@@ -207,8 +215,30 @@ class GridStrategy(ScopedDDP):
         return loss
 
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        """Over the stage's replicas, so that `sync_dist=True` works in code that only one stage runs."""
-        return super().reduce(tensor, group or (self._grid and self._grid.ddp_group), reduce_op)
+        """Over the stage's replicas, so that `sync_dist=True` works in code that only one stage runs.
+
+        Lightning's own begins with a barrier, which on NCCL makes the host wait for the device.
+        """
+        if not isinstance(tensor, Tensor) or not dist.is_initialized():
+            return tensor
+        group = group or (self._grid and self._grid.ddp_group)
+        mean = isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
+        if mean or reduce_op is None:  # gloo cannot average
+            reduce_op = dist.ReduceOp.SUM
+        elif isinstance(reduce_op, str):
+            reduce_op = getattr(dist.ReduceOp, reduce_op.upper())
+        dist.all_reduce(tensor, reduce_op, group)
+        return tensor.copy_(tensor / dist.get_world_size(group)) if mean else tensor
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        """Here the others wait while rank 0 sets its data up or saves, which may take far longer than a step may.
+
+        Over gloo, a rank that has died still ends the wait at once.
+        """
+        if self._patient_group is None or not dist.is_initialized():
+            super().barrier(*args, **kwargs)
+        else:
+            dist.all_reduce(torch.zeros((), device="cpu"), group=self._patient_group)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         votes = self.reduce(torch.tensor(int(decision), device=self.root_device), dist.group.WORLD, "sum")
