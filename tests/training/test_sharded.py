@@ -8,6 +8,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, DistributedSampler
 
 import gradlight as gl
+from tests.guard.loops import Lit, data, loader, mlp, mse
 from tests.ranks import on_ranks
 from tests.training.harness import GLOBAL_BATCH, Net, Setup, dataset, trainer
 
@@ -53,3 +54,26 @@ def test_shards_are_merged_and_copies_counted_once(tmp_path, replicas, shards):
     assert one.keys() == many.keys()
     for tag in one:
         np.testing.assert_allclose(many[tag], one[tag], rtol=1e-4, atol=1e-7, err_msg=tag)
+
+
+class ShardedAtTheRoot(Lit):
+    """After a forward pass with no backward, FSDP2 leaves a root's unsharded parameters in its place."""
+
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def validation_step(self, batch):
+        mse(self.net, batch)
+
+
+def _after_the_sanity_check(rank, folder):
+    guard, monitor = gl.GradientGuard(), gl.GradientMonitor(diagnose=False)
+    run = trainer(folder, guard, monitor, strategy=ModelParallelStrategy(2, 1), use_distributed_sampler=False)
+    run.fit(ShardedAtTheRoot(mlp()), loader(data(bad=[0])), loader(data(1)))
+    return guard.incidents[0].layers, sorted(monitor.latest)
+
+
+@pytest.mark.slow
+def test_layers_keep_their_names_after_the_sanity_check(tmp_path):
+    names = ["net.0.weight", "net.2.weight"]
+    assert on_ranks(2, _after_the_sanity_check, tmp_path) == [(names[::-1], names)] * 2
