@@ -22,11 +22,23 @@ from gradlight.engine.worker import Worker
 READING = "the reading of gradients"
 
 
+class _Names(dict[Tensor, str]):
+    """They are looked up when first needed. Between two steps, FSDP2 may hold other parameters in their places."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+
+    def __missing__(self, parameter: Tensor) -> str:
+        self.update(parameter_names(self._loop.model))  # it was added or swapped since, or is not the model's at all
+        return self.setdefault(parameter, "(outside the module)")
+
+
 class Engine:
     """An adapter reports the moments that its loop can tell. The engine finds the rest by hooking the optimizers,
     the scaler and backward, reads the gradients, and passes every moment on to its clients.
 
     Attributes:
+        name_of: gives a parameter's name.
         in_backward: whether the loop's own backward pass is running, as opposed to a gradient penalty's.
         error: a client puts a mistake in the options here, to have it raised past the safety net.
         stop_reason: a client puts one here to end the run after this batch.
@@ -42,7 +54,7 @@ class Engine:
         self.in_backward = False
         self.error: Exception | None = None
         self.stop_reason: str | None = None
-        self._names: dict[Tensor, str] = {}
+        self.name_of = _Names(loop).__getitem__
         self._hooks = contextlib.ExitStack()
         self._hooked: set[Optimizer] = set()
         self._early: dict[Optimizer, Reading] = {}
@@ -60,11 +72,6 @@ class Engine:
     def updates_overlap(self) -> bool:
         """Whether an update's forward and backward passes may run before the one before is known to be over."""
         return not self.loop.reports_batches and len(self.loop.optimizers) > 1
-
-    def name_of(self, parameter: Tensor) -> str:
-        if parameter not in self._names:  # added or swapped since the last look, or not the model's at all
-            self._names |= parameter_names(self.loop.model)
-        return self._names.setdefault(parameter, "(outside the module)")
 
     def host_group(self) -> HostGroup:
         """A new one, as the collectives of two threads must not share a group."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,11 @@ def _writable(tensor: Tensor) -> bool:
     return all(stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
+def _ordinary(tensor: Tensor) -> bool:
+    """One that was made in inference mode cannot be written to outside it."""
+    return type(tensor) is Tensor and tensor.dtype in _ORDINARY_DTYPES and not tensor.is_inference()
+
+
 def _poison(tensor: Tensor | None) -> int:
     """How many elements are NaN or +Inf. -Inf is what a mask is made of."""
     if tensor is None or not _writable(tensor) or not tensor.is_floating_point():
@@ -46,9 +52,9 @@ class Buffers:
         self._undo: list[Callable[[], None]] = []
         self._harmless: dict[str, float] = {}  # counts of non-finite elements that were looked at, and are no poison
 
-    def _places(self) -> Iterator[tuple[str, dict[str, Tensor | None], str, Tensor]]:
-        for prefix, table in self._tables:
-            yield from ((prefix, table, name, tensor) for name, tensor in table.items() if tensor is not None)
+    def _places(self) -> list[tuple[str, dict[str, Tensor | None], str, Tensor]]:
+        tables = filter(operator.itemgetter(1), self._tables)  # most modules have no buffer
+        return [(prefix, table, name, t) for prefix, table in tables for name, t in table.items() if t is not None]
 
     def hooks(self) -> Iterator[ModuleHook]:
         """A lazy module makes its buffers just before its first forward, so they are copied then."""
@@ -98,7 +104,7 @@ class Buffers:
     def restore(self) -> None:
         """A buffer that has appeared or grown is likely a cache, whose module remembers its size. It stays, unless
         it is poisoned."""
-        for _, table, name, tensor in list(self._places()):
+        for _, table, name, tensor in self._places():
             original = self._originals.get((id(table), name))
             if tensor is not original and (
                 (original is not None and original.shape == tensor.shape) or _poison(tensor)
@@ -120,10 +126,9 @@ class Buffers:
         places = {(id(table), name): tensor for _, table, name, tensor in self._places()}
         if self._states or places.keys() != self._originals.keys():
             return False
-        return all(tensor is self._originals[place] for place, tensor in places.items()) and all(
-            type(t) is Tensor and t.device == device and t.shape == copy.shape and t.dtype in _ORDINARY_DTYPES
-            for t, copy in self._copies.items()
-        )
+        if any(tensor is not self._originals[place] for place, tensor in places.items()):
+            return False
+        return all(_ordinary(t) and t.device == device and t.shape == copy.shape for t, copy in self._copies.items())
 
     @torch.no_grad()
     def read_poison(self) -> Tally[str]:
@@ -145,7 +150,7 @@ class Buffers:
     @contextlib.contextmanager
     def as_saved(self) -> Iterator[None]:
         """Within this, the model is as it was at the last `save`."""
-        now, places = Buffers(self._model), list(self._places())
+        now, places = Buffers(self._model), self._places()
         now.save()
         self.restore()
         try:

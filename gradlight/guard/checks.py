@@ -1,5 +1,6 @@
 """Takes each optimizer step's numbers to the host, and has all ranks reach one verdict on them."""
 
+import cmath
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -32,13 +33,13 @@ class Check:
     grads: Tally[str]
     used: Tally[str]  # the gradients again, if code may have changed them since
     buffers: Tally[str]
-    loss: Tally[str]
-    scale: Tally[str]
+    loss: Tensor | None
+    scale: Tensor | None  # the loss scale
     on_device: bool  # whether `buffers` is from `Buffers.read_poison`, so that the device could judge it
 
     def __post_init__(self) -> None:
-        tallies = self.grads, self.used, self.buffers, self.loss, self.scale
-        self.copy = HostCopy(tensor for tally in tallies for tensor in tally.tensors())
+        numbers = [number for number in (self.loss, self.scale) if number is not None]
+        self.copy = HostCopy([*self.grads.tensors(), *self.used.tensors(), *self.buffers.tensors(), *numbers])
 
     def not_finite(self, tally: Tally[str]) -> list[str]:
         """The keys of one of its tallies whose values are not finite."""
@@ -46,13 +47,6 @@ class Check:
             return []
         table = tally.table(self.copy)
         return [table.keys[place] for place in table.rows[:, NONFINITE].nonzero()[0]]
-
-
-def _one_number(value: Tensor | None) -> Tally[str]:
-    tally: Tally[str] = Tally()
-    if value is not None:
-        tally.add([("", value)])
-    return tally
 
 
 class Checks:
@@ -87,7 +81,7 @@ class Checks:
         buffers: Tally[str] = Tally()
         if self._buffers:
             buffers = self._buffers.read_poison() if on_device else self._buffers.read()
-        check = Check(step, evidence, first, second, buffers, _one_number(loss), _one_number(scale), on_device)
+        check = Check(step, evidence, first, second, buffers, loss, None if scale is None else scale.clone(), on_device)
         self._unread.append(check)
         return check
 
@@ -109,10 +103,10 @@ class Checks:
         index, layout = check.step.index, self._loop.layout
         grads = check.grads.table(check.copy)
         self.recent.add(check.evidence.step, grads)
-        bad_loss, poisoned, spoiled = check.not_finite(check.loss), self._poisoned(check), check.not_finite(check.used)
-        scale = check.scale.table(check.copy).summaries()[""].abs_max if check.scale else None
-        faults = bool(bad_loss), bool(poisoned), bool(spoiled)
-        own = Numbers(grads.global_norm, *faults, math.nan if scale is None else scale)
+        poisoned, spoiled = self._poisoned(check), check.not_finite(check.used)
+        bad_loss = check.loss is not None and not cmath.isfinite(check.copy[check.loss].item())
+        scale = None if check.scale is None else check.copy[check.scale].item()
+        own = Numbers(grads.global_norm, bad_loss, bool(poisoned), bool(spoiled), math.nan if scale is None else scale)
         ranks = [Numbers(*row) for row in self._host.numbers(own)]
         verdict = judge(self._detectors.setdefault(index, SpikeDetector(self._spike_factor)), ranks)
         if verdict is None:

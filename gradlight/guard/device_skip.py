@@ -33,8 +33,9 @@ def _makes_momentum(optimizer: Optimizer) -> bool:
     return any(p.grad is not None and p not in optimizer.state for group in groups for p in group["params"])
 
 
-def _rows(tally: Tally[str]) -> list[Tensor]:
-    return [tensor for tensor in tally.tensors() if tensor.is_floating_point()]  # the others are histograms
+def _nonfinite_counts(tally: Tally[str]) -> list[Tensor]:
+    """From its rows of statistics. Its other tensors are for histograms."""
+    return [rows[:, NONFINITE] for rows in tally.tensors() if rows.is_floating_point() and rows.ndim == 2]
 
 
 class DeviceSkip(contextlib.ExitStack):
@@ -44,18 +45,21 @@ class DeviceSkip(contextlib.ExitStack):
         super().__init__()
         self._loop, self._host, self._buffers = loop, host, buffers
 
-    def can_serve(self, optimizer: Optimizer) -> bool:
-        """On this rank, at this step."""
+    def suits(self, optimizer: Optimizer) -> bool:
+        """The answer is the same on every rank."""
         loop = self._loop
-        if len(loop.optimizers) > 1 or loop.layout.sharded or loop.layout.stages > 1:
-            return False
-        return is_fused(optimizer) and not _makes_momentum(optimizer) and self._buffers.restorable_on(loop.device)
+        return is_fused(optimizer) and len(loop.optimizers) == 1 and loop.layout.stages == 1 and not loop.layout.sharded
+
+    def is_ready(self, optimizer: Optimizer) -> bool:
+        """On this rank, at this step."""
+        return not _makes_momentum(optimizer) and self._buffers.restorable_on(self._loop.device)
 
     def take_over(self, check: Check) -> bool:
         """Collective. Returns False, and does nothing, unless every rank's device can skip the step."""
-        tallies = check.loss, check.grads, check.used, check.buffers
-        able = check.on_device and all(rows.device == self._loop.device for each in tallies for rows in _rows(each))
-        faults = torch.stack([self._any_nonfinite(tally) for tally in tallies]) if able else None
+        counts = [[] if check.loss is None else [~check.loss.isfinite().reshape(1)]]
+        counts += map(_nonfinite_counts, (check.grads, check.used, check.buffers))
+        able = check.on_device and all(each.device == self._loop.device for part in counts for each in part)
+        faults = torch.stack([self._any(part) for part in counts]).float() if able else None
         # Nothing that can fail stands between the two collectives, or one rank might be missing from the second.
         if not all(theirs for (theirs,) in self._host.numbers([able])) or faults is None:
             return False
@@ -64,9 +68,8 @@ class DeviceSkip(contextlib.ExitStack):
         self._skip_if(check.step.optimizer, *(faults > 0))
         return True
 
-    def _any_nonfinite(self, tally: Tally[str]) -> Tensor:
-        counts = [rows[:, NONFINITE] for rows in _rows(tally)]
-        return torch.cat(counts).any().float() if counts else torch.zeros((), device=self._loop.device).float()
+    def _any(self, counts: list[Tensor]) -> Tensor:
+        return torch.cat(counts).any() if counts else torch.zeros((), dtype=torch.bool, device=self._loop.device)
 
     def _skip_if(self, optimizer: Optimizer, loss: Tensor, grads: Tensor, used: Tensor, buffers: Tensor) -> None:
         """Each argument says whether that is not finite."""

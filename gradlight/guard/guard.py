@@ -134,13 +134,14 @@ class Guard(Client):
 
     def before_update(self, step: OptimizerStep) -> None:
         if self._judged is not step:
-            edited = self._loop.edits_gradients(step.optimizer) or not self._loop.clips  # clipping makes no NaN
+            # Clipping makes no NaN. Under a scaler, hooks that are on all optimizers run after the first reading.
+            edited = self._loop.edits_gradients(step.optimizer) or bool(self._loop.scaler and not self._loop.clips)
             self._check(step, step.unclipped, self._engine.used_gradients(step) if edited else None, at_update=True)
 
     def end_step(self, step: OptimizerStep) -> None:
         if self._judged is not step:  # a scaler left it out
             self._check(step, step.unclipped)
-        if self._device_skip is not None:
+        if self._device_skip:
             self._device_skip.close()
         if step.applied and self._left_to_device is None:
             self._last_applied = self._engine.step
@@ -202,8 +203,8 @@ class Guard(Client):
                 return
         # The host judges the first step, which makes the optimizer's state, and counts the skips that follow a skip.
         calm = at_update and self._last_applied is not None and not self._skips[step.index]
-        device = self._device_skip if calm else None
-        on_device = device is not None and device.can_serve(step.optimizer)
+        device = self._device_skip if calm and self._device_skip and self._device_skip.suits(step.optimizer) else None
+        on_device = device is not None and device.is_ready(step.optimizer)
         check = self._checks.add(step, *self._tracker.at_step(), gradients, used, on_device)
         if device is not None and device.take_over(check):
             self._left_to_device = check
@@ -231,7 +232,7 @@ class Guard(Client):
             step, done = check.step, check is self._left_to_device
             if case:
                 self._act(step, case, done)
-            else:
+            elif self._repeats:  # there has been a bad step since the last good one
                 del self._skips[step.index]
                 self._repeats = Counter({key: n for key, n in self._repeats.items() if key[0] != step.index})
             if done:

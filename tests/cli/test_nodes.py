@@ -29,7 +29,7 @@ from tests.training.harness import trainer
 # Restarts
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_restart_goes_on_in_its_folder_though_the_nodes_count_differently(tmp_path):
     agent = dist.TCPStore("127.0.0.1", 0, None, True, timedelta(seconds=100), wait_for_workers=False)
     agent.add("gradlight/attempts/tickets", 1)  # of a rank that was ended before it had an answer
@@ -55,7 +55,7 @@ def test_torchrun_restarts_a_run_from_its_last_checkpoint(tmp_path):
     assert gl.read(folder)["rank_norm/1"][0].tolist() == list(range(5))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_slurms_warning_saves_a_whole_step_and_requeues_the_job(tmp_path):
     (scontrol := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/asked\n')
     scontrol.chmod(0o755)

@@ -10,9 +10,12 @@ import torch
 import torch.distributed as dist
 
 import gradlight as gl
+from gradlight.guard.device_skip import DeviceSkip
 from tests.device import second
 from tests.device.jobs import CPU, FUSED, Net, batches, on_second_device, train
-from tests.guard.loops import LOOPS, source
+from tests.guard import loops
+from tests.guard.loops import source
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +42,7 @@ def _healthy(device, folder, loop):
     assert not second.log.strangers
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", ["plain", pytest.param("lightning", marks=pytest.mark.exhaustive)])
 def test_a_healthy_run_is_unchanged_and_waits_only_at_its_first_step(tmp_path, loop):
     on_second_device(_healthy, tmp_path, loop)
 
@@ -57,12 +60,12 @@ def _bad_steps(device, folder, loop):
         tensors = [[t for t in torch.utils._pytree.tree_leaves(w) if torch.is_tensor(t)] for w in (saved, expected)]
         assert tensors[0]
         torch.testing.assert_close(*tensors, rtol=1e-3, atol=1e-4)
-    second.log.updates, second.log.threads = 0, set()
+    second.log.threads.clear()
     origin = gl.replay(run.incidents[1].path, run.model, step=run.step).origin
     assert "SqrtBackward0" in origin.op and ".sqrt()" in source(origin) and len(second.log.threads) == 1
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", ["lightning", pytest.param("plain", marks=pytest.mark.exhaustive)])
 def test_the_device_skips_bad_steps_and_they_are_recorded_and_replayed(tmp_path, loop):
     on_second_device(_bad_steps, tmp_path, loop)
 
@@ -75,6 +78,7 @@ def _scaled(device, folder):
         assert_same(run, truth)
 
 
+@pytest.mark.exhaustive
 def test_the_loss_scale_moves_as_it_does_when_the_host_skips(tmp_path):
     on_second_device(_scaled, tmp_path)
 
@@ -109,6 +113,7 @@ def _late_news(device, folder):
         assert run.found == [(7, "spike", "report")] and report.reproduced and ("just after" in report.text) != wait
 
 
+@pytest.mark.exhaustive
 def test_what_the_host_learns_a_step_late_is_still_acted_on(tmp_path):
     on_second_device(_late_news, tmp_path)
 
@@ -127,21 +132,24 @@ def _must_wait(device, folder):
         assert waiting(run) == [0, 1, 2] and len(run.waits[1]) == 1, run.waits
         assert run.found == [(2, KINDS[1], "skip")] and run.state[1][0]["step"] == 3
 
-    run = train("plain", device, folder / "report", batches(4, {2: KINDS[2]}), guard={"on_nonfinite": "report"})
-    assert not waiting(run), run.waits
+    run = train("plain", device, folder / "report", batches(4, {3: KINDS[1]}), guard={"on_nonfinite": "report"})
+    assert not waiting(run) and run.found == [(3, KINDS[1], "report")], run.waits
 
     def thawing(parameters):
         first, *others = parameters
         first.requires_grad_(False)
         return MOMENTUM([{"params": [first]}, {"params": others}])
 
-    def thaw(net, steps=itertools.count()):  # noqa: B008
-        net.body[0].weight.requires_grad_(next(steps) % 5 >= 1)
+    def thawed_before_a_bad_step(on):
+        net, given = Net(), batches(5, {2: KINDS[1]})
+        thaw = _editing(1, lambda _: net.requires_grad_())
+        return train("plain", on, folder / on.type, given, thawing, net=net, edit=thaw)
 
-    given = batches(5, {2: KINDS[1]})
-    assert_same(*(train("plain", on, folder / on.type, given, thawing, edit=thaw) for on in (device, CPU)))
+    assert_same(run := thawed_before_a_bad_step(device), thawed_before_a_bad_step(CPU))
+    assert 2 in waiting(run)
 
 
+@pytest.mark.exhaustive
 def test_where_the_device_cannot_skip_the_host_waits_once_a_step(tmp_path):
     on_second_device(_must_wait, tmp_path)
 
@@ -155,6 +163,27 @@ def _on_two_ranks(device, folder):
     return [(each.step, each.kind, each.ranks) for each in run.incidents]
 
 
+@pytest.mark.exhaustive
 def test_one_ranks_fault_makes_every_device_skip(tmp_path):
     expected = [(2, KINDS[2], [1]), (5, KINDS[2], [0]), (7, KINDS[0], [1])]
     assert on_second_device(_on_two_ranks, tmp_path, ranks=2) == [expected] * 2
+
+
+def _under_ddp(rank, folder):
+    """The CPU has fused optimizers too, and real DDP runs there."""
+    given, runs = loops.data(12, bad=[[], [4]][rank], seed=rank), []
+    for kinds in (set(), {"cpu"}):
+        spy = mock.patch.object(DeviceSkip, "_skip_if", autospec=True, side_effect=DeviceSkip._skip_if)
+        with mock.patch("gradlight.guard.guard.ASYNCHRONOUS", kinds), spy as skip:
+            net = loops.mlp(torch.nn.BatchNorm1d(8))
+            run = loops.train(
+                "lightning", folder / str(len(kinds)), net, given, optimizer=FUSED, accumulate=2, clip=0.1
+            )
+        runs.append((run.found, net.state_dict(), skip.call_count))
+    (found, weights, _), (found_late, same_weights, left_to_the_device) = runs
+    torch.testing.assert_close(same_weights, weights, rtol=0, atol=0)
+    return found, found_late, left_to_the_device
+
+
+def test_under_ddp_with_accumulation_and_clipping_either_way_of_skipping_gives_the_same_weights(tmp_path):
+    assert on_ranks(2, _under_ddp, tmp_path) == [([(2, KINDS[0])], [(2, KINDS[0])], 4)] * 2

@@ -74,7 +74,7 @@ def _compare(device, folder, loop):
     train(CPU, folder / "cpu")
 
 
-@pytest.mark.parametrize("loop", ["lightning", "plain"])
+@pytest.mark.parametrize("loop", ["lightning", pytest.param("plain", marks=pytest.mark.exhaustive)])
 def test_every_signal_and_check_up_gives_the_cpus_numbers_without_a_wait(tmp_path, loop):
     on_second_device(_compare, tmp_path, loop)
     ours, truth = gl.read(tmp_path / "second"), gl.read(tmp_path / "cpu")
