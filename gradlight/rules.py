@@ -109,7 +109,7 @@ class Clip(_Rule):
         # Norms are taken in units of the largest value, because squares of 1e20 overflow.
         unit = samples.detach().abs().amax(others, keepdim=True).clamp(min=max_norm)
         norms = torch.linalg.vector_norm(samples / unit, dim=others, keepdim=True)
-        limit = max_norm / unit
+        limit: Tensor = max_norm / unit
         return (samples * (limit / torch.maximum(norms, limit))).squeeze(-1)
 
 
