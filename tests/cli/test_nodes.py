@@ -182,6 +182,7 @@ def _slow_on_rank_zero(rank, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(dist.ProcessGroup, "set_timeout"), reason="this torch cannot change a timeout")
 def test_setting_up_and_saving_may_outlast_the_timeout(tmp_path):
     assert on_ranks(2, _slow_on_rank_zero, tmp_path) == [True, True]
 

@@ -7,6 +7,7 @@ import math
 import types
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.accelerators import CPUAccelerator
@@ -30,6 +31,8 @@ def _installed(rank, function, arguments):
 
 def on_second_device(function, *arguments, ranks=1):
     """Each rank's result of `function(device, *arguments)`, from processes of their own."""
+    if not second.POSSIBLE:
+        pytest.skip("this torch cannot register a device from Python")
     return on_ranks(ranks, _installed, function, arguments, backend="gloo" if ranks > 1 else None)
 
 

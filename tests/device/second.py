@@ -17,12 +17,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 import gradlight
 from gradlight.stats import transfer
 
 NAME = "second"
+POSSIBLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 _PACKAGE = str(Path(gradlight.__file__).parent)
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -192,7 +193,7 @@ class Event:
         return True
 
 
-class _Module(_DummyBackendModule):
+class _Module(getattr(backend_registration, "_DummyBackendModule", object)):
     """`torch.second`. The device draws its random numbers from the host's generator."""
 
     def get_rng_state(self, device=None):
@@ -220,7 +221,7 @@ def _collective(original):
 @functools.cache
 def install():
     """Returns the device."""
-    _setup_privateuseone_for_python_backend(NAME, _Module())
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     log.libraries = everything, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(_compute, "PrivateUse1")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # autocast casts nothing
