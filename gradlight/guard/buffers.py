@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,11 +13,13 @@ from torch.nn.parameter import is_lazy
 from gradlight.autograd.module_hook import ModuleHook
 from gradlight.autograd.names import named_modules
 from gradlight.autograd.state import State, snapshot
-from gradlight.engine._compat import copy_all, own_buffers
+from gradlight.engine._compat import copy_all, largest_values, own_buffers
 from gradlight.engine.layout import local
 from gradlight.stats.columns import NONFINITE
 from gradlight.stats.summary import Table
 from gradlight.stats.tally import Tally
+
+_ORDINARY_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
 
 def _writable(tensor: Tensor) -> bool:
@@ -24,6 +27,11 @@ def _writable(tensor: Tensor) -> bool:
     if is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         return False
     return all(stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def _ordinary(tensor: Tensor) -> bool:
+    """One that was made in inference mode cannot be written to outside it."""
+    return type(tensor) is Tensor and tensor.dtype in _ORDINARY_DTYPES and not tensor.is_inference()
 
 
 def _poison(tensor: Tensor | None) -> int:
@@ -44,9 +52,9 @@ class Buffers:
         self._undo: list[Callable[[], None]] = []
         self._harmless: dict[str, float] = {}  # counts of non-finite elements that were looked at, and are no poison
 
-    def _places(self) -> Iterator[tuple[str, dict[str, Tensor | None], str, Tensor]]:
-        for prefix, table in self._tables:
-            yield from ((prefix, table, name, tensor) for name, tensor in table.items() if tensor is not None)
+    def _places(self) -> list[tuple[str, dict[str, Tensor | None], str, Tensor]]:
+        tables = filter(operator.itemgetter(1), self._tables)  # most modules have no buffer
+        return [(prefix, table, name, t) for prefix, table in tables for name, t in table.items() if t is not None]
 
     def hooks(self) -> Iterator[ModuleHook]:
         """A lazy module makes its buffers just before its first forward, so they are copied then."""
@@ -96,7 +104,7 @@ class Buffers:
     def restore(self) -> None:
         """A buffer that has appeared or grown is likely a cache, whose module remembers its size. It stays, unless
         it is poisoned."""
-        for _, table, name, tensor in list(self._places()):
+        for _, table, name, tensor in self._places():
             original = self._originals.get((id(table), name))
             if tensor is not original and (
                 (original is not None and original.shape == tensor.shape) or _poison(tensor)
@@ -111,10 +119,38 @@ class Buffers:
         for undo in self._undo:
             undo()
 
+    # The same without a wait, for a step that the device skips by itself
+
+    def restorable_on(self, device: torch.device) -> bool:
+        """Whether the device can undo all that has changed since the last `save`. It cannot undo Python's values."""
+        places = {(id(table), name): tensor for _, table, name, tensor in self._places()}
+        if self._states or places.keys() != self._originals.keys():
+            return False
+        if any(tensor is not self._originals[place] for place, tensor in places.items()):
+            return False
+        return all(_ordinary(t) and t.device == device and t.shape == copy.shape for t, copy in self._copies.items())
+
+    @torch.no_grad()
+    def read_poison(self) -> Tally[str]:
+        """One number for each buffer, which is not finite if that has gained its first NaN or +Inf since `save`."""
+        places = ((prefix + name, t) for prefix, _, name, t in self._places() if t in self._copies)
+        floats = {name: tensor for name, tensor in places if tensor.is_floating_point() and tensor.numel()}
+        tally: Tally[str] = Tally()
+        if floats:
+            now = largest_values(list(floats.values())).clamp(min=0)
+            before = largest_values([self._copies[tensor] for tensor in floats.values()])
+            tally.add(zip(floats, now.masked_fill(~(before < torch.inf), 0), strict=True))
+        return tally
+
+    @torch.no_grad()
+    def restore_if(self, condition: Tensor) -> None:
+        for tensor, copy in self._copies.items():
+            torch.where(condition, copy, tensor, out=tensor.data)
+
     @contextlib.contextmanager
     def as_saved(self) -> Iterator[None]:
         """Within this, the model is as it was at the last `save`."""
-        now, places = Buffers(self._model), list(self._places())
+        now, places = Buffers(self._model), self._places()
         now.save()
         self.restore()
         try:

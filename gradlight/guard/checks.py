@@ -1,5 +1,6 @@
 """Takes each optimizer step's numbers to the host, and has all ranks reach one verdict on them."""
 
+import cmath
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from gradlight.engine.reading import Reading
 from gradlight.guard.buffers import Buffers
 from gradlight.guard.evidence import Evidence, RecentNorms
 from gradlight.guard.verdict import Case, Numbers, judge
+from gradlight.stats.columns import NONFINITE
 from gradlight.stats.tally import Tally
 from gradlight.stats.transfer import HostCopy
 
@@ -23,7 +25,7 @@ _LAG = 2  # steps that several ranks leave a check unread, when they must not wa
 
 
 @dataclass
-class _Check:
+class Check:
     """One optimizer step's numbers, on their way to the host."""
 
     step: OptimizerStep
@@ -31,10 +33,20 @@ class _Check:
     grads: Tally[str]
     used: Tally[str]  # the gradients again, if code may have changed them since
     buffers: Tally[str]
-    others: Tally[str]  # the loss, and the loss scale
+    loss: Tensor | None
+    scale: Tensor | None  # the loss scale
+    on_device: bool  # whether `buffers` is from `Buffers.read_poison`, so that the device could judge it
 
     def __post_init__(self) -> None:
-        self.copy = HostCopy(t for tally in (self.grads, self.used, self.buffers, self.others) for t in tally.tensors())
+        numbers = [number for number in (self.loss, self.scale) if number is not None]
+        self.copy = HostCopy([*self.grads.tensors(), *self.used.tensors(), *self.buffers.tensors(), *numbers])
+
+    def not_finite(self, tally: Tally[str]) -> list[str]:
+        """The keys of one of its tallies whose values are not finite."""
+        if not tally:
+            return []
+        table = tally.table(self.copy)
+        return [table.keys[place] for place in table.rows[:, NONFINITE].nonzero()[0]]
 
 
 class Checks:
@@ -50,40 +62,51 @@ class Checks:
     ) -> None:
         self._engine, self._loop, self._host, self._buffers = engine, engine.loop, host, buffers
         self._detectors, self._spike_factor = detectors, spike_factor
-        self._unread: deque[_Check] = deque()
+        self._unread: deque[Check] = deque()
         self.recent = RecentNorms()
 
     def add(
-        self, step: OptimizerStep, evidence: Evidence, loss: Tensor | None, grads: Reading | None, used: Reading | None
-    ) -> None:
+        self,
+        step: OptimizerStep,
+        evidence: Evidence,
+        loss: Tensor | None,
+        grads: Reading | None,
+        used: Reading | None,
+        on_device: bool,
+    ) -> Check:
         """It does not wait for the device."""
-        others: Tally[str] = Tally()
         scale = loss_scale(scaler) if (scaler := self._loop.scaler) else None
-        others.add((name, value) for name, value in (("loss", loss), ("scale", scale)) if value is not None)
         first = grads.tally(self._engine.name_of) if grads else Tally[str]()
         second = used.tally(self._engine.name_of) if used and used is not grads else Tally[str]()
-        buffers = self._buffers.read() if self._buffers else Tally[str]()
-        self._unread.append(_Check(step, evidence, first, second, buffers, others))
+        buffers: Tally[str] = Tally()
+        if self._buffers:
+            buffers = self._buffers.read_poison() if on_device else self._buffers.read()
+        check = Check(step, evidence, first, second, buffers, loss, None if scale is None else scale.clone(), on_device)
+        self._unread.append(check)
+        return check
 
-    def verdicts(self, wait: bool) -> Iterator[tuple[OptimizerStep, Case | None]]:
+    def verdicts(self, wait: bool) -> Iterator[tuple[Check, Case | None]]:
         """Collective. Each step that can be judged by now, with its case if it is bad."""
         while self._unread and (wait or self._can_read()):
             check = self._unread.popleft()
-            yield check.step, self._judge(check)
+            yield check, self._judge(check)
 
     def _can_read(self) -> bool:
         return self._unread[0].copy.ready if self._host.size == 1 else len(self._unread) > _LAG
 
-    def _judge(self, check: _Check) -> Case | None:
+    def _poisoned(self, check: Check) -> list[str]:
+        if check.on_device:
+            return check.not_finite(check.buffers)
+        return self._buffers.poisoned(check.buffers.table(check.copy)) if self._buffers and check.buffers else []
+
+    def _judge(self, check: Check) -> Case | None:
         index, layout = check.step.index, self._loop.layout
-        grads, used = check.grads.table(check.copy), check.used.table(check.copy)
-        others = check.others.table(check.copy).summaries()
+        grads = check.grads.table(check.copy)
         self.recent.add(check.evidence.step, grads)
-        poisoned = self._buffers.poisoned(check.buffers.table(check.copy)) if self._buffers and check.buffers else []
-        bad_loss = "loss" in others and others["loss"].nonfinite > 0
-        scale = others["scale"].abs_max if "scale" in others else None
-        spoiled = math.isnan(used.global_norm)
-        own = Numbers(grads.global_norm, bad_loss, bool(poisoned), spoiled, math.nan if scale is None else scale)
+        poisoned, spoiled = self._poisoned(check), check.not_finite(check.used)
+        bad_loss = check.loss is not None and not cmath.isfinite(check.copy[check.loss].item())
+        scale = None if check.scale is None else check.copy[check.scale].item()
+        own = Numbers(grads.global_norm, bad_loss, bool(poisoned), bool(spoiled), math.nan if scale is None else scale)
         ranks = [Numbers(*row) for row in self._host.numbers(own)]
         verdict = judge(self._detectors.setdefault(index, SpikeDetector(self._spike_factor)), ranks)
         if verdict is None:
@@ -95,6 +118,6 @@ class Checks:
             last = (at for at in range(layout.size) if layout.stage_of(at) == layout.stages - 1)
             culprits = [at for at in last if ranks[at].bad_loss]
         if verdict.after_backward:
-            case.layers = [name for name, summary in used.summaries().items() if summary.nonfinite]
+            case.layers = spoiled
         case.ranks = culprits if layout.size > 1 else []
         return case
