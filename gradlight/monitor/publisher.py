@@ -12,9 +12,9 @@ from typing import NamedTuple, NoReturn
 from gradlight.diagnosis.base import Finding
 from gradlight.engine.engine import Engine
 from gradlight.engine.host_group import Part, PeerFailed, Whole
-from gradlight.engine.worker import Worker
 from gradlight.monitor.sample import HostSample, Sample
 from gradlight.monitor.step_record import StepRecord
+from gradlight.stats.transfer import ASYNCHRONOUS
 
 SECONDS_AFTER_A_FAILURE = 2.0  # the other ranks may be gone, so nothing waits longer for them
 
@@ -29,7 +29,7 @@ class Published(NamedTuple):
 class Publisher:
     def __init__(self, engine: Engine, on_record: Callable[[StepRecord], None] | None) -> None:
         self._engine, self._on_record = engine, on_record
-        self._host, self._worker = engine.host_group(), Worker("gradlight-publisher")
+        self._host, self._worker = engine.host_group(), engine.worker("gradlight-publisher")
         self._failure: Exception | None = None
         self._undelivered: deque[Future[Published]] = deque()
         self._delivered = Published(StepRecord(-1, {}, {}), [])
@@ -69,7 +69,7 @@ class Publisher:
 
     def publish(self, sample: Sample, record: Callable[[list[HostSample]], Published]) -> None:
         self._undelivered.append(self._submit(self._on_host(sample), record))
-        if self._engine.loop.device.type != "cuda":
+        if self._engine.loop.device.type not in ASYNCHRONOUS:
             self.deliver(wait=True)
 
     def deliver(self, wait: bool = False) -> None:

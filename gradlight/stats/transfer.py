@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+ASYNCHRONOUS = {"cuda"}  # the kinds of device that the host runs ahead of, and must not wait for
+
 
 class HostCopy:
     """Begins to copy at once. `copy[tensor]` waits for it, on any thread, and gives that tensor's values."""
@@ -22,8 +24,8 @@ class HostCopy:
         for device, group in by_device.items():
             group.sort(key=Tensor.element_size, reverse=True)  # keeps each part aligned
             packed = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in group])
-            host = packed.to("cpu", non_blocking=device.type == "cuda")
-            if device.type == "cuda":
+            host = packed.to("cpu", non_blocking=device.type in ASYNCHRONOUS)
+            if device.type in ASYNCHRONOUS:
                 self._events.append(torch.Event(device))
                 self._events[-1].record(torch.accelerator.current_stream(device))
             for tensor, part in zip(group, host.split([tensor.nbytes for tensor in group]), strict=True):
