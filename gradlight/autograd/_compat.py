@@ -214,6 +214,7 @@ class PassiveMode(TorchDispatchMode):
             _python_dispatch._push_mode(mode)
 
 
+FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")  # a module's attributes
 MODULE_CALL = nn.Module._call_impl.__code__  # a frame that runs this has the module as its `self`
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradlight.autograd._compat import compiled_call, set_compiled_call
+from gradlight.autograd._compat import FORWARD_HOOK_TABLES, compiled_call, set_compiled_call
 
 
 class _Inert:
@@ -76,3 +76,13 @@ class AroundCompiledCall:
         self._hook = None
         while isinstance(outermost := compiled_call(self._module), AroundCompiledCall) and not outermost._hook:
             set_compiled_call(self._module, outermost._call)
+
+
+def tables_without_hooks(module: nn.Module) -> dict[str, Any]:
+    """Copies of those of the module's attributes that list a hook of gradlight's, with that hook left out."""
+    own, tables = vars(module), {}
+    for kind in FORWARD_HOOK_TABLES:
+        if ours := {key for key, hook in own.get(kind, {}).items() if isinstance(hook, ModuleHook | _Inert)}:
+            for name in (kind, f"{kind}_with_kwargs"):
+                tables[name] = type(own[name])(entry for entry in own[name].items() if entry[0] not in ours)
+    return tables

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradlight.comm.errors import Call, CommError, PeerFailure
+from gradlight.comm.loopback import check_gloo_addresses
 from gradlight.comm.mailbox import Mailbox
 from gradlight.comm.messages import MessageId
 
@@ -63,7 +64,10 @@ class Channel:
         # Made directly, because new_group would need the ranks outside the group as well.
         store = dist.PrefixStore("gradlight", group.get_group_store())
         try:
+            check_gloo_addresses(group, timedelta(seconds=timeout))
             return dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=timeout))
+        except CommError:
+            raise
         except RuntimeError as error:
             raise CommError(
                 f"{self.names[self.rank]}: could not connect to the other ranks within {timeout:g} s. Every "

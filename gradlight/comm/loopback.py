@@ -10,6 +10,7 @@ import json
 import os
 import socket
 import weakref
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -31,13 +32,15 @@ def _listens_on_loopback() -> bool:
     return True
 
 
-def check_gloo_addresses(group: Any) -> None:
+def check_gloo_addresses(group: Any, timeout: timedelta | None) -> None:
     """Collective, through the group's store. It raises on all ranks or on none."""
     if group in _sound or "gloo" in dist.get_backend_config(group):  # then gloo has connected them already
         return
     store = dist.PrefixStore("gradlight/addresses", group.get_group_store())
     store.set(str(group.rank()), json.dumps([socket.gethostname(), _listens_on_loopback()]))
-    ranks = [json.loads(entry) for entry in store.multi_get([str(rank) for rank in range(group.size())])]
+    keys = [str(rank) for rank in range(group.size())]
+    store.wait(keys, timeout or store.timeout)
+    ranks = [json.loads(entry) for entry in store.multi_get(keys)]
     unreachable = [host for host, loopback in ranks if loopback]
     if unreachable and len({host for host, _ in ranks}) > 1:
         raise CommError(

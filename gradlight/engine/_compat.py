@@ -98,3 +98,8 @@ def ignored_by_ddp(parameter: Tensor, name: str, model: nn.Module) -> bool:
     """Whether the user has told DDP that each rank has its own."""
     listed = getattr(model, "parameters_to_ignore", None) or getattr(model, "_ddp_params_and_buffers_to_ignore", ())
     return getattr(parameter, "_ddp_ignored", False) or name in listed
+
+
+def script_compiler() -> tuple[Any, str]:
+    """Where `torch.jit.script` turns a module into TorchScript. Wrapping `script` would upset its count of frames."""
+    return torch.jit._recursive, "create_script_module"

@@ -16,6 +16,7 @@ from gradlight.engine.loop import Loop
 from gradlight.engine.optimizers import SkipStep, StepHooks
 from gradlight.engine.reading import Reading, gradient_versions
 from gradlight.engine.safety import SafetyNet
+from gradlight.engine.torchscript import hooks_hidden_from_torchscript
 from gradlight.engine.units import unscale
 from gradlight.engine.worker import Worker
 
@@ -174,6 +175,7 @@ class Engine:
         if not self._hooked and loop.layout.pieces:
             self._hooks.enter_context(loop.layout.pieces.hooks())
         if not self._hooked:
+            self._hooks.enter_context(hooks_hidden_from_torchscript())
             self._step_hooks = self._hooks.enter_context(
                 StepHooks(loop.scaler, self._enter_step, self._before_update, self._leave_step)
             )

@@ -26,7 +26,7 @@ class _Failure(NamedTuple):
 
 def gloo_group(timeout: timedelta | None) -> Any:
     """A new group of all ranks, or an early error if gloo could not connect them."""
-    check_gloo_addresses(dist.group.WORLD)
+    check_gloo_addresses(dist.group.WORLD, timeout)
     return dist.new_group(backend="gloo", timeout=timeout)
 
 

@@ -277,3 +277,15 @@ def test_rules_and_explicit_taps(tmp_path):
         gl.rewrite(model(torch.ones(1, 4)), gl.rules.Scale(3)).sum().backward()
         optimizer.step()
     assert run.latest["out"].mean == run.latest["0.bias"].mean == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_watched_model_and_its_copy_can_be_exported_to_torchscript(tmp_path):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(1, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    with gl.watch(model, optimizer, tmp_path, taps=["0"]) as run:
+        for exported in (torch.jit.script(model), torch.jit.script(copy.deepcopy(model))):
+            assert torch.equal(exported(x), model[1](model[0].forward(x)))
+        model(x).sum().backward()
+        optimizer.step()
+    assert list(run.latest.taps) == ["0"]

@@ -2,15 +2,11 @@
 
 from typing import Any
 
-from gradlight.integrations.kinds import is_a
-
 # The functions with which Lightning's Trainer and Fabric build the command that starts the other ranks.
 LAUNCHER_MODULES = tuple(
     f"{package}.strategies.launchers.subprocess_script" for package in ("lightning.fabric", "lightning_fabric")
 )
 LAUNCHER_FUNCTIONS = ("_basic_subprocess_cmd", "_hydra_subprocess_cmd")
-# Where `torch.jit.script` turns a module into TorchScript. Wrapping `script` itself would upset its count of frames.
-SCRIPT_COMPILER = ("torch.jit._recursive", "create_script_module")
 
 
 def default_store() -> Any:
@@ -30,16 +26,6 @@ def forget_compiled_code() -> None:
 def is_built(module: Any) -> bool:
     """False for a module whose construction has failed, or is under way."""
     return "_modules" in vars(module)
-
-
-def hook_tables_without_ours(module: Any) -> dict[str, Any]:
-    """Copies of those of the module's attributes that list a hook of gradlight's, with that hook left out."""
-    own, tables = vars(module), {}
-    for kind in ("_forward_pre_hooks", "_forward_hooks"):
-        if ours := {key for key, hook in own.get(kind, {}).items() if is_a(hook, "ModuleHook")}:
-            for name in (kind, f"{kind}_with_kwargs"):
-                tables[name] = type(own[name])(entry for entry in own[name].items() if entry[0] not in ours)
-    return tables
 
 
 def holder_of(tensors: dict[str, Any]) -> Any:

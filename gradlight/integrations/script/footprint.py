@@ -1,15 +1,12 @@
-"""Keeps gradlight out of what the script makes: its logs, its saved models and its TorchScript.
+"""Keeps gradlight out of what the script makes: its logs and its saved models.
 
-Such a script has no `with` block to end the watch before it exports its model.
+Such a script has no `with` block to end the watch before it saves its model.
 """
 
-import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
 
-from gradlight.engine.patching import replaced
-from gradlight.integrations.script._compat import SCRIPT_COMPILER, hook_tables_without_ours
 from gradlight.integrations.script.imports import wrap_when_imported
 
 
@@ -22,18 +19,10 @@ def hide_footprint() -> None:
         logging.getLogger(library).setLevel(logging.INFO)
     wrap_when_imported("torch.nn.modules.module", "Module.__getstate__", _state_without_hooks)
     wrap_when_imported("torch.nn.modules.rnn", "RNNBase.__getstate__", _state_without_hooks)
-    wrap_when_imported(*SCRIPT_COMPILER, _compiled_without_hooks)
 
 
 def _state_without_hooks(get_state: Callable[[Any], dict[str, Any]], module: Any) -> dict[str, Any]:
     """Otherwise a pickled model would load only where gradlight is installed."""
-    return get_state(module) | hook_tables_without_ours(module)
+    from gradlight.autograd.module_hook import tables_without_hooks  # the script has imported torch by now
 
-
-def _compiled_without_hooks(compile_module: Callable[..., Any], nn_module: Any, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript would try to compile the hooks too, and fail."""
-    with contextlib.ExitStack() as stack:
-        for module in nn_module.modules():
-            for name, table in hook_tables_without_ours(module).items():
-                stack.enter_context(replaced(module, name, table))
-        return compile_module(nn_module, *args, **kwargs)
+    return get_state(module) | tables_without_hooks(module)
