@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gradlight.stats import memory
 from gradlight.stats.columns import BINS, COLUMNS, Partial
-from gradlight.stats.cuda_program import BLOCK, WARPS, scan
+from gradlight.stats.cuda_program import WARPS, scan
+from gradlight.stats.upload import upload
 
 SMALLEST_PIECE = 1 << 15
 PROGRAMS = 4096  # enough to fill any GPU, and few enough rows for the host to merge
@@ -19,15 +20,13 @@ def run(tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> Pa
     # The cut depends on the sizes alone and floats are never added atomically, so results are repeatable.
     piece = max(SMALLEST_PIECE, 1 << (sum(map(Tensor.numel, tensors)) // PROGRAMS).bit_length())
     factor = scale.double() if isinstance(scale, Tensor) else torch.full((), scale, dtype=torch.float64, device=device)
-    bins = torch.zeros((len(tensors), BINS if histogram else 1), dtype=torch.int64, device=device)
+    bins = torch.zeros((len(tensors), BINS), dtype=torch.int64, device=device) if histogram else None
     rows, owners = [], []
     with torch.cuda.device_of(tensors[0]):
         for table in memory.pieces(tensors, piece):
             rows.append(torch.empty((len(table), COLUMNS), dtype=torch.float64, device=device))
             owners.append(table[:, 2])
             if len(table):
-                # Gradients move between steps, so the table is sent each time. From pinned memory, that never waits.
-                sent = torch.from_numpy(table)
-                sent = sent if device.type == "cpu" else sent.pin_memory().to(device, non_blocking=True)
-                scan[(len(table),)](sent, factor, rows[-1], bins, kind, histogram, BLOCK, num_warps=WARPS)
-    return Partial(torch.cat(rows) if rows[1:] else rows[0], np.concatenate(owners), bins if histogram else None)
+                sent = upload(table, device)  # each time, because gradients move between steps
+                scan[(len(table),)](sent, factor, rows[-1], bins, kind, histogram, num_warps=WARPS)
+    return Partial(torch.cat(rows) if rows[1:] else rows[0], np.concatenate(owners), bins)

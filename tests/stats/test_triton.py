@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,25 +28,53 @@ def test_the_shared_kernel_tests_pass_in_tritons_interpreter(triton):
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-4000:]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    ("kind", "histogram"), [("float32", False), ("bfloat16", True), ("float16", False), ("float64", True)]
+    ("capability", "kind", "histogram"),
+    [
+        (86, "float32", False),
+        (90, "bfloat16", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [(80, "float16", False), (89, "float32", True), (80, "float64", True), (90, "float64", False)]
+        ),
+    ],
 )
 @pytest.mark.slow
-def test_it_compiles(triton, capability, kind, histogram):
+def test_it_compiles_to_vector_loads_and_float32_loops_in_few_registers(triton, tmp_path, capability, kind, histogram):
     from triton.backends.compiler import GPUTarget
 
-    from gradlight.stats.cuda_program import BLOCK, WARPS, scan
+    from gradlight.stats.cuda_program import WARPS, scan
 
-    constants = {"KIND": kind, "HISTOGRAM": histogram, "BLOCK": BLOCK}
-    signature = {"pieces": "*i64", "factor": "*fp64", "rows": "*fp64", "bins": "*i64"} | dict.fromkeys(
-        constants, "constexpr"
-    )
-    source = triton.compiler.ASTSource(scan, signature, constants)
+    constants = {"KIND": kind, "HISTOGRAM": histogram} | ({} if histogram else {"bins": None})
+    signature = {"pieces": "*i64", "scales": "*fp64", "rows": "*fp64", "bins": "*i64"}
+    source = triton.compiler.ASTSource(scan, signature | dict.fromkeys(constants, "constexpr"), constants)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS})
-    atomics = [line for line in compiled.asm["ptx"].splitlines() if "atom.global" in line or "red.global" in line]
-    assert compiled.asm["cubin"] and f"sm_{capability}" in compiled.asm["ptx"]
+    ptx = compiled.asm["ptx"]
+    assert f"sm_{capability}" in ptx
+
+    atomics = [line for line in ptx.splitlines() if "atom.global" in line or "red.global" in line]
     assert bool(atomics) == histogram and not any(".f32" in line or ".f64" in line for line in atomics)
+
+    reading = innermost_loops(ptx)
+    assert len(reading) == 2  # the plain read, and the careful one
+    for loop in reading:
+        assert set(re.findall(r"ld\.global\S*", loop)) in ({"ld.global.v4.b32"}, {"ld.global.v2.b64"})
+        assert ".ftz" not in loop  # which would take a subnormal for zero
+        assert (".f64" in loop) == (kind == "float64")
+
+    (tmp_path / "scan.cubin").write_bytes(compiled.asm["cubin"])
+    usage = subprocess.check_output(
+        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "scan.cubin"], text=True
+    )
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    assert registers <= (96 if histogram else 64) and spilled == 0
+
+
+def innermost_loops(ptx):
+    """The text of each loop that holds no other. LLVM says in a comment which loop each block of code belongs to."""
+    blocks = re.split(r"^(?=\$L__BB|// %bb)", ptx, flags=re.MULTILINE)
+    headers = [re.match(r"\$L__(\w+)", block)[1] for block in blocks if "Inner Loop Header" in block]
+    return ["".join(b for b in blocks if re.search(rf"^\$L__{header}:|Header={header}\b", b)) for header in headers]
 
 
 def test_pieces_cover_a_tensor_past_2_to_the_31_values():
