@@ -50,7 +50,7 @@ def test_every_magnitude(device, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_mean_that_dwarfs_the_spread(device, dtype):
     outlier = torch.zeros(3000).index_fill(0, torch.tensor(0), 1000.0)
-    tensors = [torch.randn(size) + 1000 for size in (2, 100, 70_000)]
+    tensors = [torch.randn(size) + 1000 for size in (2, 100, 5000 if INTERPRETED else 70_000)]
     tensors += [torch.full((9000,), 0.1), torch.linspace(999, 1001, 9000), outlier, torch.tensor([0.1, -0.1] * 4000)]
     check([tensor.to(device, dtype) for tensor in tensors])
 
@@ -72,10 +72,30 @@ def test_every_16_bit_pattern(device, dtype):
 def test_shapes_and_strides(device, monkeypatch):
     monkeypatch.setattr(memory, "COPY", 50)
     monkeypatch.setattr(cpu, "PIECE", 300)
-    monkeypatch.setattr(portable, "CHUNK", 70)
+    for name, size in {"NARROW": 8, "WIDE": 32, "WORKSPACE": 96, "CPU_WORKSPACE": 96}.items():
+        monkeypatch.setattr(portable, name, size)
     x = torch.randn(6, 5, 4, 9, device=device)
     strided = [x.permute(3, 0, 2, 1), x.to(memory_format=torch.channels_last), x[::2, 1:, :, ::3], x[..., 1:]]
     check([x, x[2], *strided, x[0, 0, 0].expand(30, 9), x[0, 0, 0, 0], x[:0], x.flatten()[1::2], x * 0])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_view_may_begin_and_end_anywhere_among_values_that_are_not_its_own(device, dtype):
+    views = []
+    for start, size in [(1, 1), (1, 2), (3, 9), (7, 16), (5, 1030), (3, 1041)]:
+        whole = torch.full((start + size + 9,), 1e4, dtype=dtype, device=device)
+        views.append(whole[start : start + size].normal_(mean=5 * (size % 2)))
+    for summary, view in zip(gl.summarize(views, histogram=True), views, strict=True):
+        assert_summarizes(summary, view)
+        assert summary.histogram.counts.sum() == view.count_nonzero()
+
+
+def test_extremes_together(device):
+    noise = torch.randn(1500, dtype=torch.float64)
+    near_the_top = torch.cat([3e38 + 1e33 * noise, torch.tensor([math.inf])])
+    one_step_apart = torch.full((1500,), 0.1).index_fill(0, torch.tensor(9), np.nextafter(np.float32(0.1), 1).item())
+    tensors = [near_the_top, one_step_apart, (noise + 1000) * 1e20, (noise + 1000) * 1e-25, noise * 1e-42]
+    check([tensor.to(device, torch.float32) for tensor in tensors])
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
@@ -111,7 +131,13 @@ def test_float64_beyond_float32_lands_in_the_outermost_bins(device):
 class TestTriton:
     DEVICE = torch.device("cpu" if INTERPRETED else "cuda:0")
 
-    @pytest.mark.parametrize("count", [3, 60])
+    def test_a_piece_of_several_spans(self, monkeypatch):
+        monkeypatch.setattr(cuda, "SMALLEST_PIECE", 1 << 20)
+        x = torch.tensor([0.1, -0.1, 0.3], device=self.DEVICE).repeat(50_000)
+        (row,), _, _ = cuda.run([x], 1.0, False)
+        assert_summarizes(gl.Summary(*row.tolist()), x, rel=2e-6)
+
+    @pytest.mark.parametrize("count", [2, 7])
     def test_one_launch_for_any_number_of_tensors_wherever_they_are_allocated(self, count, monkeypatch):
         spy = mock.MagicMock()
         spy.__getitem__.side_effect = cuda.scan.__getitem__

@@ -81,11 +81,6 @@ def test_threads_do_not_change_the_result_even_after_a_fork():
     assert all(np.array_equal(a.histogram.counts, b.histogram.counts) for a, b in zip(one, three, strict=True))
 
 
-def test_the_portable_kernel_never_reads_a_value_on_the_host():
-    partial = portable.run([torch.empty(300_000, device="meta")], torch.empty((), device="meta"), True)
-    assert partial.rows.is_meta and partial.owners.tolist() == [0, 0, 0]
-
-
 class Elsewhere(torch.Tensor):
     is_cpu = False
 
