@@ -123,6 +123,7 @@ def _moments(values: Tensor, abs_max: Tensor, spare: Tensor, dtype: torch.dtype)
     abs_mean = mean_of(torch.abs(values, out=spare))
     mean = mean_of(values)
     correction = mean_of(values.sub_(mean))  # the mean's rounding error, which can be as large as a small spread
-    std = mean_of(values.sub_(correction).square_()).sqrt_()
+    values -= correction
+    std = mean_of(values.mul_(values)).sqrt_()
     scaled = torch.cat([mean.to(dtype) + correction, std, abs_mean], 1) * unit
     return finite, torch.cat([scaled, abs_max], 1)
