@@ -271,7 +271,7 @@ def _scan(values, narrow, scale, row, bins, wide, places, pairs):
             paired = quick and len(values) >= PAIRED_FROM and len(right) == RUN and b_abs_max > 0
             if paired and lowest < 0:
                 pairs[:] = 0
-                lowest = max(_bin_of(b_abs_max * scale) + HEADROOM - WINDOW, 0)
+                lowest = max(_bin_of(b_abs_max * scale) + HEADROOM - WINDOW, np.int64(0))
             if not (paired and _count_pairs(left, right, np.float32(scale), b_abs_max, lowest, pairs, places)):
                 for run in (left, right):
                     _count(run, scale, quick, bins, places)
