@@ -80,6 +80,7 @@ def _train(
     return copy_weights(model), truth
 
 
+@without_warnings()
 def check(device: torch.device, precision: str, folder: Path) -> str:
     for fused in (False, True):
         optimizer = "fused AdamW" if fused else "AdamW"
