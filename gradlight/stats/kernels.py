@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradlight.stats import portable
-from gradlight.stats.columns import Partial
+from gradlight.stats.columns import ABS_MEAN, MEAN, Partial
 from gradlight.stats.summary import Floats, merge_rows
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ def triton_if_sound(device: torch.device, dtype: torch.dtype) -> Kernel:
     awkward = ramp.sin() * (ramp % 11 - 8).exp()
     awkward[:3] = awkward.new_tensor([math.nan, -math.inf, 0.0])
     tensors = [values.to(dtype) for values in (awkward, ramp[:777].cos() + 1000, ramp[:0], ramp[:1])]
+    tensors.append(tensors[0][5:3000])  # it begins between two aligned addresses
 
     def tried(kernel: Kernel, histogram: bool) -> tuple[Floats, list[list[int]] | None]:
         rows, owners, bins = kernel(tensors, 0.25, histogram)
@@ -60,7 +61,9 @@ def triton_if_sound(device: torch.device, dtype: torch.dtype) -> Kernel:
 
         for histogram in (False, True):
             (rows, bins), (true_rows, true_bins) = tried(cuda.run, histogram), tried(portable.run, histogram)
-            if bins != true_bins or not np.allclose(rows, true_rows, rtol=1e-6, atol=1e-9):
+            allowed = 1e-5 * np.abs(true_rows)  # both kernels sum in float32
+            allowed[:, MEAN] = allowed[:, ABS_MEAN]  # a mean can cancel to nearly nothing
+            if bins != true_bins or not (np.abs(rows - true_rows) <= allowed).all():
                 raise ArithmeticError("it disagrees with the portable kernel")
     except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
         _refused.add(device)

@@ -31,6 +31,7 @@ elif torch.cuda.is_available():
 def device(request, monkeypatch):
     device, kernel = KERNELS[request.param]
     monkeypatch.setattr(launch, "fast_kernel", lambda *_: kernel)
+    monkeypatch.setattr(launch, "SMALL", -1)  # the kernel counts the histograms of small tensors too
     return device
 
 
