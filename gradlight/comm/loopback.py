@@ -39,7 +39,8 @@ def check_gloo_addresses(group: Any, timeout: timedelta | None) -> None:
     store = dist.PrefixStore("gradlight/addresses", group.get_group_store())
     store.set(str(group.rank()), json.dumps([socket.gethostname(), _listens_on_loopback()]))
     keys = [str(rank) for rank in range(group.size())]
-    store.wait(keys, timeout or store.timeout)
+    if timeout is not None:
+        store.wait(keys, timeout)
     ranks = [json.loads(entry) for entry in store.multi_get(keys)]
     unreachable = [host for host, loopback in ranks if loopback]
     if unreachable and len({host for host, _ in ranks}) > 1:
