@@ -14,10 +14,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gradlight.cli import sweep
 from gradlight.cli.errors import UsageError
 from gradlight.diagnosis import KINDS, Diagnosis, diagnose
 from gradlight.events.gradients import VIEWS, Gradients, thinned
-from gradlight.events.reader import MISSING, Run
+from gradlight.events.reader import MISSING, Run, run_folders
 from gradlight.events.text import printable
 
 TREND_WIDTH = 20
@@ -123,13 +124,16 @@ def show_if_any(folder: str | os.PathLike[str]) -> None:
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("gradlight report", description="Prints what is wrong with a run's gradients.")
-    parser.add_argument("run", help="a run's folder, or a folder with one run below it")
+    parser.add_argument("run", help="a run's folder, or a folder of runs, which gives one row for each")
     parser.add_argument(
         "--json", action="store_true", help="print `findings`, `checked`, `not_checked`, `layers` and more"
     )
     parser.add_argument("--fail", action="store_true", help="exit with status 1 if there is a finding")
     parser.add_argument("--ignore", action="append", default=[], choices=KINDS, metavar="KIND", help="leave a kind out")
     options = parser.parse_args(arguments)
+    if len(folders := run_folders(options.run)) > 1 and "." not in folders:
+        rows = sweep.report(options.run, folders, options.ignore, options.json)
+        return int(options.fail and any(row.findings for row in rows))
     gradients = Gradients(Run.find(options.run))
     if not gradients:
         cause = " ".join(gradients.run.damage) or "Add gl.GradientMonitor() to the Trainer, or gl.watch to the loop."

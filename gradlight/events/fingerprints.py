@@ -16,8 +16,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradlight.events.reader import Run
+
 TAG = "gradlight/fingerprints"
 COUNT, SIZE, PROJECTIONS = 0, 1, slice(2, None)  # the number of elements, their magnitude, and the rest of the row
+
+
+def standing(run: Run) -> dict[int, dict[str, Any]]:
+    """A run's notes by their steps, without those of steps that were trained again after a resume."""
+    noted = zip(run.notes(TAG), run.standing_notes(TAG), strict=True)
+    return {step: content for (step, content), (_, stands) in noted if stands}
 
 
 def packed(names: Sequence[str], rows: NDArray[np.float64]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 import gradlight as gl
 from gradlight.diagnosis.comparison import compare
 from gradlight.events.reader import Run
+from tests.training.harness import trainer
 
 BATCH, WIDTH, CLASSES = 24, 16, 5
 EVERY_STEP = {"every_n_steps": 1, "signals": ["fingerprints"]}
@@ -95,7 +97,6 @@ def train(
     clip=None,
     optimizer=lambda parameters: torch.optim.AdamW(parameters, 3e-3),
     resume=None,
-    watch=gl.watch,
     **options,
 ):
     """Each rank takes its share of the batch. Returns the states of the model and the optimizer, for `resume`."""
@@ -106,7 +107,7 @@ def train(
     for part, state in zip((model, optimizer), resume or (), strict=False):
         part.load_state_dict(state)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    with watch(wrapped, optimizer, folder, scaler=scaler, step=steps[0], graph=False, **options) as run:
+    with gl.watch(wrapped, optimizer, folder, scaler=scaler, step=steps[0], graph=False, **options) as run:
         for step in steps:
             if fault:
                 fault(model, step)
@@ -124,6 +125,33 @@ def train(
             else:
                 optimizer.step()
     return model.state_dict(), optimizer.state_dict()
+
+
+class Lit(pl.LightningModule, Net):
+    """The same runs under Lightning, with a loss that is multiplied by `factor`."""
+
+    def __init__(self, fault=None, factor=1, lr=3e-3):
+        torch.manual_seed(0)
+        super().__init__()
+        self.fault, self.factor, self.lr = fault, factor, lr
+
+    forward = Net.forward
+
+    def training_step(self, batch):
+        if self.fault:
+            self.fault(self, self.global_step)
+        loss = nn.functional.cross_entropy(self(batch[0]), batch[1])
+        self.log("train/loss", loss)
+        return self.factor * loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), self.lr)
+
+
+def fit(folder, model, data=batch_of, accumulate=1, precision="32-true", **options):
+    batches = [part for step in range(4) for part in zip(*(t.chunk(accumulate) for t in data(step)), strict=True)]
+    monitor = gl.GradientMonitor(graph=False, histogram_every_n_steps=0, **options)
+    trainer(folder, monitor, accumulate_grad_batches=accumulate, precision=precision).fit(model, iter(batches))
 
 
 def diff(a, b, tolerance=None):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradlight.diagnosis.comparison.causes import EVERY_STEP, Cause, Inquiry, lost_state
+from gradlight.diagnosis.comparison.causes import EVERY_STEP, Cause, Inquiry, at_a_resume
 from gradlight.diagnosis.comparison.distances import Measure
 from gradlight.diagnosis.comparison.history import History
 from gradlight.diagnosis.comparison.rounding import Rounding, default_tolerance
@@ -46,7 +46,7 @@ class _Comparison:
         self._a, self._b, self._steps = a, b, np.intersect1d(a.steps, b.steps).tolist()
         self._check_common_ground()
         chosen = default_tolerance(a.dtypes | b.dtypes) if tolerance is None else tolerance
-        self._rounding = Rounding(chosen, kinks=tolerance is None)
+        self._rounding = Rounding(chosen, automatic=tolerance is None)
         self._compared: list[int] = []
         self._blind: list[int] = []
 
@@ -88,11 +88,13 @@ class _Comparison:
         a, b, rounding, measure = self._a, self._b, self._rounding, Measure(self._a, self._b)
         previous, earlier, updates_compared = max(a.starts[0], b.starts[0]) - 1, Found(), False
         for number in self._steps:
-            resumed = sorted(start for start in a.starts + b.starts if previous < start < number)
-            for start in resumed:
-                if a.lost_optimizer_state(start) != b.lost_optimizer_state(start):
-                    return lost_state(start, a if a.lost_optimizer_state(start) else b)
-            if resumed and (a.layout_near(number) is None or a.layout_near(number) != b.layout_near(number)):
+            resumed = sorted(start for start in a.starts + b.starts if previous < start <= number)
+            for start in (start for start in resumed if start < number):
+                weights = measure(a.at(start), b.at(start)).get(("weights", "fingerprints"))
+                if cause := at_a_resume(a, b, start, weights, rounding.limits(start - previous).kinked):
+                    return cause
+            alike = not resumed or a.layout_near(number) == b.layout_near(number) is not None
+            if not alike and (earlier or number - previous > 1):
                 rounding.suppose_some()
             first, second = a.at(number), b.at(number)
             follows = updates_compared and number - previous == 1 and number not in a.starts + b.starts
@@ -118,7 +120,7 @@ class _Comparison:
         sentence = f"The runs are the same up to rounding at {where}."
         if self._rounding.largest <= self._rounding.tolerance:
             return f"{sentence} No gradient is off by more than {self._rounding.largest:.1e}."
-        return f"{sentence} Their gradients drifted up to {percent(self._rounding.largest)} apart, as rounding can make them."
+        return f"{sentence} Their gradients drifted up to {percent(self._rounding.largest)} apart, as rounding may."
 
     def _caveats(self) -> list[str]:
         a, b, caveats = self._a, self._b, []

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from gradlight.diagnosis.comparison.distances import ONE_FACTOR
+from gradlight.diagnosis.comparison.distances import ONE_FACTOR, Distances
 from gradlight.diagnosis.comparison.history import History
-from gradlight.diagnosis.comparison.step import Step, Tensor
+from gradlight.diagnosis.comparison.step import Step, Tensor, percent
 from gradlight.events import tags
 
 CAUSES = ("data", "weights", "scale", "forward", "backward", "update")
 FINGERPRINTS = 'signals=["fingerprints"]'
 EVERY_STEP = f"every_n_steps=1 and {FINGERPRINTS}"
 _WHOLE_BATCH = "run.batch(batch) with the targets in it"
+_OTHER_WEIGHTS = 0.05  # a loop that clamps its weights after each update moves them by less
 _SETTINGS = {tags.LEARNING_RATE: "the learning rate", tags.GRAD_NORM_CLIPPED: "the norm of the clipped gradients"}
 
 
@@ -29,8 +30,21 @@ class Cause:
     unsure: dict[str, str] = field(default_factory=dict)
 
 
-def lost_state(step: int, run: History, layer: str | None = None) -> Cause:
-    return Cause(step, "update", layer, f"{run.name} was resumed there without its optimizer's state.")
+def _lost_state(a: History, b: History, step: int, layer: str | None = None) -> Cause | None:
+    lost = [run.name for run in (a, b) if run.lost_optimizer_state(step)]
+    sentence = f"{''.join(lost)} was resumed there without its optimizer's state."
+    return Cause(step, "update", layer, sentence) if len(lost) == 1 else None
+
+
+def at_a_resume(a: History, b: History, step: int, weights: Distances | None, limit: float) -> Cause | None:
+    """For a resume at a step that the other run did not log. Its weights are known if it had a check-up just before."""
+    if weights is not None and (other := weights.main & (weights.relative > max(limit, _OTHER_WEIGHTS))).any():
+        first = int(other.argmax())
+        sentence = (
+            f"The resumed run has other weights: {weights.names[first]} differs by {percent(weights.relative[first])}."
+        )
+        return Cause(step, "weights", a.gradients.module_of(weights.names[first]), sentence)
+    return _lost_state(a, b, step)
 
 
 class Inquiry:
@@ -200,9 +214,8 @@ class Inquiry:
         if not tensors:  # a difference that is spread too thin to be placed
             return Cause(step.number, None, None, "No one tensor stands out.", dict.fromkeys(CAUSES, EVERY_STEP))
         layer = self._module_of(tensors[0].name) if step.of("updates") else None
-        for run, other in ((self._a, self._b), (self._b, self._a)):
-            if run.lost_optimizer_state(step.number) and not other.lost_optimizer_state(step.number):
-                return lost_state(step.number, run, layer)
+        if cause := _lost_state(self._a, self._b, step.number, layer):
+            return cause
         parts = [f"the change of {self._first_of(tensors, 'updates')}"] if layer else []
         parts += [f"{_SETTINGS[each.name]} {each.how}" for each in settings]
         return self._found("update", layer, f"The gradients agree, but {', and '.join(parts)}.")

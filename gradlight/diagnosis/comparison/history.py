@@ -12,6 +12,7 @@ from gradlight.events.gradients import Gradients
 from gradlight.events.reader import MISSING, Run, Steps
 
 Floats = NDArray[np.float64]
+TRAINING_LOSSES = ("train/loss", "train/loss_step", "train_loss", "train_loss_step", "loss")  # users' usual tags
 _STATISTICS = ("norm", "abs_mean", "abs_max", "mean", "std", "nonfinite")
 _FAMILIES = {"data": "input", "outputs": "act", "output_gradients": "tap", "gradients": "grad"}
 _STEPS_AT_A_TIME = 512
@@ -57,8 +58,7 @@ class History:
         self.run, self.name, self.gradients = run, name, Gradients(run)
         if not self.gradients:
             raise ValueError(f"{run.folder} has event files, but no gradlight data.")
-        noted = zip(run.notes(fingerprints.TAG), run.standing_notes(fingerprints.TAG), strict=True)
-        standing = {step: content for (step, content), (_, stands) in noted if stands}
+        standing = fingerprints.standing(run)
         self.counts_from: int = next((content["counts_from"] for content in standing.values()), 0)
         self.notes = {step - self.counts_from: content for step, content in standing.items()}
         self._sampled = self.gradients.steps - self.counts_from
@@ -155,7 +155,7 @@ class History:
             ("updates", "update_ratio/", measured_whole),
             ("loss", "", [tags.LOSS]),
             ("settings", "", [tags.LEARNING_RATE, tags.GRAD_NORM_CLIPPED]),
-            ("logged_losses", "", sorted(tag for tag in self._tags if _is_training_loss(tag))),
+            ("logged_losses", "", list(TRAINING_LOSSES)),
         ):
             if names := [name for name in listed if prefix + name in self._tags]:
                 columns[kind] = names, [prefix + name for name in names]
@@ -173,10 +173,6 @@ class History:
                 for kind, (_, wanted) in self._columns.items()
             }
         return {kind: matrix[self._loaded[step]] for kind, matrix in self._matrices.items()}
-
-
-def _is_training_loss(tag: str) -> bool:
-    return tag in ("loss", "train/loss", "train_loss", "train/loss_step", "train_loss_step")
 
 
 def _of_fingerprints(table: dict[str, Any]) -> Rows:

@@ -18,6 +18,7 @@ TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "tf32": 5e-3, "float16": 5e-3, "
 JUMP = 10  # how many times larger than before a distance must be
 _KINK, _LARGEST_KINK = 10, 0.3  # the factor on sqrt(d), and the most that is put down to one
 _ONE_STEP = 1 / 400  # about the rounding of one update, as a share of the default tolerance
+_AFTER_EQUALITY = 5e-3  # more than the last bit of one bfloat16 element can do
 _LOSS = 1 / 30  # the share of the tolerance that a loss is good to, as it is a mean of many numbers
 _STATISTICS_SHOW = 1 / 3  # about the share of a random difference that shows in a tensor's statistics
 
@@ -33,20 +34,22 @@ def default_tolerance(dtypes: Iterable[str]) -> float:
 
 
 class Rounding:
-    """With `kinks` off, as under a tolerance that the user chose, only slow growth is allowed for."""
+    """Beyond a tolerance that the user chose, and that is not `automatic`, only slow growth is allowed for."""
 
-    def __init__(self, tolerance: float, kinks: bool) -> None:
-        self.tolerance, self._kinks = tolerance, kinks
+    def __init__(self, tolerance: float, automatic: bool) -> None:
+        self.tolerance, self._automatic = tolerance, automatic
+        self._floor = tolerance
         self.largest = 0.0  # of the gradients' distances
         self._drifts, self._losses = deque([0.0], maxlen=8), deque([0.0], maxlen=8)
         self._exposure = 0.0  # the drift, summed over all updates
 
     @property
     def exact(self) -> bool:
-        return not self._exposure and not any(self._drifts)
+        return not self._exposure and not self._drifts[-1]
 
     def suppose_some(self) -> None:
         """For updates that were not compared, and may have been rounded differently."""
+        self._floor = self.tolerance
         self.add_drift(_ONE_STEP * self.tolerance)
 
     def add_drift(self, distance: float) -> None:
@@ -55,10 +58,10 @@ class Rounding:
     def limits(self, updates: int, within_step: float = 0.0) -> Limits:
         """For the update that comes this many after the last one compared, whose earlier parts were so far apart."""
         drift, growth = max(self._drifts), JUMP * updates**2
-        smooth = max(self.tolerance, growth * drift)
+        smooth = max(self._floor, growth * drift)
         kink = min(_KINK * math.sqrt(self._exposure + drift * updates + within_step), _LARGEST_KINK)
-        loss = max(_LOSS * self.tolerance, growth * max(self._losses), drift)
-        return Limits(smooth, max(smooth, kink) if self._kinks else smooth, loss)
+        loss = max(_LOSS * self._floor, growth * max(self._losses), drift)
+        return Limits(smooth, max(smooth, kink) if self._automatic else smooth, loss)
 
     def accept(self, found: dict[tuple[str, str], Distances], updates: int) -> None:
         """These distances were rounding."""
@@ -69,5 +72,9 @@ class Rounding:
                 drift = max(drift, largest / (_STATISTICS_SHOW if source == "statistics" else 1))
             elif kind == "loss":
                 self._losses.append(float(each.relative.max()))
+        if not drift and not self._exposure:  # what was supposed has not come true
+            self._drifts.clear()
         self._drifts.append(drift)
         self._exposure += drift * updates
+        # Runs whose gradients have agreed to the bit round alike, however coarse their format is.
+        self._floor = min(self.tolerance, _AFTER_EQUALITY) if self._automatic and not self._exposure else self.tolerance

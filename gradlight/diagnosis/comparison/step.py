@@ -59,14 +59,22 @@ class Step:
         self.weights_differ = weights > self.limits.kinked or (rounding.exact and bool(self.tensors("weights")))
         if not self.weights_differ:  # what rounding has done to them shows in all that follows
             rounding.add_drift(weights)
-        outputs = [each.exact for each in self.of("outputs")]
-        if not (all(outputs) and (outputs or self.earlier)):
+        if not self.earlier and not (self.of("outputs") and all(each.exact for each in self.of("outputs"))):
             rounding.suppose_some()
         self.limits = rounding.limits(updates)
         self.loss_differs = self.largest("loss") > self.limits.loss
-        if self.loss_differs and updates == 1:
+        if (self.loss_differs and updates == 1) or self._begins_without_a_kink():
             self.limits = self.limits._replace(kinked=self.limits.smooth)
         self.update_limits = rounding.limits(updates, within_step=self.largest("gradients"))
+
+    def _begins_without_a_kink(self) -> bool:
+        """Whether the gradients inside the model jump apart at a place where one run has only smooth derivatives."""
+        inside = self.found.get(("output_gradients", "fingerprints"))
+        if inside is None or not (beyond := inside.relative > self.limits.smooth).any():
+            return False
+        first = int(beyond.argmax())
+        smooth = inside.names[first] in (*self.a.facts["smooth"], *self.b.facts["smooth"])
+        return smooth and bool(inside.relative[first] > JUMP * inside.relative[:first].max(initial=0))
 
     @property
     def follows_a_gap(self) -> bool:

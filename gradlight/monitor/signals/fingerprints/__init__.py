@@ -179,6 +179,7 @@ class Fingerprints(BuiltInSignal):
             sample.raise_peak(_FOLDS, device, projections.project([each.values for *_, each in group]).flatten())
             sample.details[_FOLDS][device] = [(kind, name, each.label, each.count) for kind, name, each in group]
         sample.details["consumers"] |= {name: list(users) for name, users in self._modules.consumers.items()}
+        sample.details["smooth"] |= self._modules.smooth
         sample.numbers["compiled ranks"] += self._modules.compiled
         tf32 = self.loop.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         sample.names["dtypes"] += [_DTYPES.get(self.loop.precision.partition("-")[0], "bfloat16"), *["tf32"] * tf32]
@@ -203,6 +204,7 @@ class Fingerprints(BuiltInSignal):
             "dtypes": whole.names.get("dtypes", []),
             "compiled": bool(whole.numbers.get("compiled ranks")),
             "optimizer_state": bool(whole.numbers.get("optimizers with state")),
+            "smooth": [name for name, smooth in whole.details.get("smooth", {}).items() if smooth],
             "consumers": whole.details.get("consumers", {}),
         }
         return {fingerprints.TAG: facts | {"tables": tables}}

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradlight.autograd._compat import in_training_forward, inside_transform, sequence_number
+from gradlight.autograd._compat import custom_function, in_training_forward, inside_transform, sequence_number
 from gradlight.autograd.module_hook import ModuleHook
 from gradlight.autograd.names import named_modules, unwrapped
 from gradlight.autograd.pytree import tensors_in
@@ -16,6 +17,10 @@ from gradlight.monitor.signals.fingerprints._compat import before_compiling
 
 Sink = Callable[[str, Tensor], None]
 MOST_CALLS = 20_000  # in an update, which bounds the cost of a loop that runs forward and never steps
+# The backward nodes whose derivative jumps somewhere, or that may hide such a one.
+_KINKED = re.compile(
+    "[Rr]elu|Elu|Threshold|Hard|shrink|Clamp|Abs|L1|Max|Min|Amax|Amin|Median|Kth|Topk|Sort|Where|Masked|Grid|Rnn|CopySlices"
+)
 
 
 class ModuleOutputs:
@@ -26,12 +31,15 @@ class ModuleOutputs:
 
     Attributes:
         consumers: for each module, those that were given its very output, innermost first.
+        smooth: for each module whose output leads to another's, whether no kink, such as a ReLU's, lies between.
     """
 
     def __init__(self, model: nn.Module, on_output: Sink, on_gradient: Sink, run: Callable[..., None]) -> None:
         self._model, self._on_output, self._on_gradient, self._run = model, on_output, on_gradient, run
         self.compiled = False
         self.consumers: dict[str, dict[str, None]] = {}
+        self.smooth: dict[str, bool] = {}
+        self._walked: dict[int, bool] = {}  # by their numbers, the nodes between outputs, and if the way was smooth
         self._makers: dict[tuple[int, int], list[str]] = {}
         self._hooks, self._calls = contextlib.ExitStack(), 0
 
@@ -43,7 +51,7 @@ class ModuleOutputs:
             yield
 
     def begin_update(self) -> None:
-        self.consumers, self._makers, self._calls = {}, {}, 0
+        self.consumers, self.smooth, self._walked, self._makers, self._calls = {}, {}, {}, {}, 0
 
     def _give_way(self) -> None:
         self.compiled = True
@@ -63,8 +71,25 @@ class ModuleOutputs:
             for given in filter(is_readable, tensors_in(inputs)):
                 for maker in self._makers.get(_place(given) or (-1, -1), ()):
                     self.consumers.setdefault(maker, {})[name] = None
+            if place not in self._makers:
+                self._walk_back(tensor.grad_fn)
             self._makers.setdefault(place, []).append(name)
             tensor.register_hook(functools.partial(self._after_backward, name))
+
+    def _walk_back(self, node: Any) -> None:
+        """From a module's output to the outputs before it."""
+        waiting = [(node, True)]
+        while waiting:
+            node, smooth = waiting.pop()
+            smooth = smooth and not _KINKED.search(node.name()) and custom_function(node) is None
+            for earlier, output in node.next_functions:
+                if earlier is None or not earlier.next_functions:
+                    continue
+                if makers := self._makers.get((number := sequence_number(earlier), output)):
+                    self.smooth |= {name: smooth and self.smooth.get(name, True) for name in makers}
+                elif self._walked.get(number) not in (False, smooth):
+                    self._walked[number] = smooth
+                    waiting.append((earlier, smooth))
 
     def _after_backward(self, name: str, grad: Tensor | None) -> None:
         if grad is not None and is_readable(grad):
