@@ -3,7 +3,7 @@
 A note has facts about the update, and under `tables` one table for each of these kinds that was measured:
 
     data: the batch's tensors.
-    weights, gradients, updates: the parameters before the update, their gradients before clipping, and their change.
+    weights, gradients, new_weights: the parameters, their gradients before clipping, and the updated parameters.
     outputs, output_gradients: what each module returned, and the gradient of that, in the order they were complete.
 
 A table's row has the columns below. Its projections change sign with the tensor, and change when it is permuted.
@@ -26,6 +26,12 @@ def standing(run: Run) -> dict[int, dict[str, Any]]:
     """A run's notes by their steps, without those of steps that were trained again after a resume."""
     noted = zip(run.notes(TAG), run.standing_notes(TAG), strict=True)
     return {step: content for (step, content), (_, stands) in noted if stands}
+
+
+def size_of(projections: NDArray[np.float64]) -> NDArray[np.float64]:
+    """About the norm of each row's tensor."""
+    sizes: NDArray[np.float64] = np.linalg.norm(projections, axis=1) / 2
+    return sizes
 
 
 def packed(names: Sequence[str], rows: NDArray[np.float64]) -> dict[str, Any]:

@@ -165,7 +165,7 @@ def test_it_says_what_it_could_not_rule_out_and_the_option_then_does(tmp_path):
         return diff(tmp_path / name / "a", tmp_path / name / "b")
 
     bare = pair("bare")
-    assert (bare.step, bare.cause, bare.layer) == (10, None, None) and "after 7" in bare.message
+    assert (bare.step, bare.cause, bare.layer) == (10, None, None) and "after step 7" in bare.message
     assert bare.not_ruled_out["forward"] == 'every_n_steps=1 and signals=["fingerprints"]'
     sampled = pair("sampled", every_n_steps=1)
     assert (sampled.step, sampled.cause, sampled.layer) == (8, "forward", None)
@@ -263,7 +263,9 @@ def test_one_process_against_ddp_and_fsdp(plain, tmp_path):
     assert "equals the world size of B (3). The losses agree." in diff(plain, tmp_path / "summing").message
 
 
-def assert_same_fingerprints(a, b, kinds=("data", "outputs", "output_gradients", "weights", "gradients", "updates")):
+def assert_same_fingerprints(
+    a, b, kinds=("data", "outputs", "output_gradients", "weights", "gradients", "new_weights")
+):
     """`same` would also be said of fingerprints that one of the runs lacks."""
     first, second = (fingerprints.standing(Run.find(folder))[0]["tables"] for folder in (a, b))
     for kind in kinds:
@@ -306,7 +308,7 @@ def test_one_process_against_fsdp2_with_tensor_parallelism(tmp_path):
     test_sharded._fit(0, tmp_path / "one")
     on_ranks(4, test_sharded._fit, tmp_path / "many", 2, 2)
     assert verdict(tmp_path / "one", tmp_path / "many") == "same"
-    assert_same_fingerprints(tmp_path / "one", tmp_path / "many", ("data", "weights", "gradients", "updates"))
+    assert_same_fingerprints(tmp_path / "one", tmp_path / "many", ("data", "weights", "gradients", "new_weights"))
 
 
 def test_a_plain_loop_against_lightning(plain, tmp_path):
@@ -327,7 +329,10 @@ def test_runs_of_the_first_release(tmp_path):
     fit(tmp_path, Lit())
     assert {name: verdict(tmp_path, FIRST_RELEASE / name) for name in expected} == expected
     found = diff(FIRST_RELEASE / "plain", FIRST_RELEASE / "faster")
-    assert found.not_ruled_out.keys() == {"data", "forward", "backward"} and "A has no fingerprints" in found.message
+    assert (
+        found.not_ruled_out.keys() == {"data", "forward", "backward"}
+        and "A and B logged no fingerprints" in found.message
+    )
 
 
 def test_the_command(plain, tmp_path, capsys):

@@ -40,7 +40,7 @@ def test_they_equal_a_slow_reference(tmp_path):
         ("output_gradients", "0", arriving, True),
         ("weights", "0.weight", before, False),
         ("gradients", "0.weight", gradient, False),
-        ("updates", "0.weight", model[0].weight - before, False),
+        ("new_weights", "0.weight", model[0].weight, False),
     ):
         count, size, *got = dict(zip(*fingerprints.unpacked(note["tables"][kind]), strict=True))[name]
         expected = projected(tensor.sum(0) if summed else tensor)
@@ -68,11 +68,14 @@ def test_only_a_kink_counts_as_one(tmp_path):
     assert {"first", "blocks.0.norm", "blocks.0.act", "blocks.1"} <= set(smooth) and "blocks.0.up" not in smooth
 
 
-def test_sampled_steps_have_them_only_on_request(tmp_path):
-    train(tmp_path / "default", range(7), every_n_steps=1)
-    train(tmp_path / "asked", range(7), diagnose=False, **EVERY_STEP)
-    steps = [list(fingerprints.standing(Run(tmp_path / name))) for name in ("default", "asked")]
-    assert steps == [[0, 1, 2, 3, 5], [0, 1, 2, 3, 4, 5, 6]]
+def test_sampled_steps_and_later_check_ups_have_all_of_them_only_on_request(tmp_path):
+    train(tmp_path / "default", range(15), every_n_steps=1)
+    train(tmp_path / "asked", range(15), diagnose=False, **EVERY_STEP)
+    default, asked = (
+        {step: len(note["tables"]) for step, note in fingerprints.standing(Run(tmp_path / name)).items()}
+        for name in ("default", "asked")
+    )
+    assert default == dict.fromkeys([0, 1, 2, 3, 5, 7, 10], 6) | {14: 3} and asked == dict.fromkeys(range(15), 6)
 
 
 class Awkward(nn.Module):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradlight.diagnosis.comparison.causes import EVERY_STEP, Cause, Inquiry, at_a_resume
+from gradlight.diagnosis.comparison.causes import Cause, Inquiry, at_a_resume, lost_state
 from gradlight.diagnosis.comparison.distances import Measure
 from gradlight.diagnosis.comparison.history import History
 from gradlight.diagnosis.comparison.rounding import Rounding, default_tolerance
@@ -22,7 +22,7 @@ class Difference:
     step: int | None  # the first that differs, on A's x-axis
     layer: str | None  # a module or a tap, if the cause has a place and the runs logged enough to tell it
     cause: str | None  # one of `CAUSES`, or None if it lies between the steps that were logged
-    message: str  # one line, which also says what the last two fields do
+    message: str  # one line, which also says what could not be ruled out
     tolerance: float
     not_ruled_out: dict[str, str] = field(default_factory=dict)  # other causes, each with the options that would tell
 
@@ -93,14 +93,15 @@ class _Comparison:
                 weights = measure(a.at(start), b.at(start)).get(("weights", "fingerprints"))
                 if cause := at_a_resume(a, b, start, weights, rounding.limits(start - previous).kinked):
                     return cause
-            alike = not resumed or a.layout_near(number) == b.layout_near(number) is not None
-            if not alike and (earlier or number - previous > 1):
+            if resumed and earlier and (not a.notes or a.layout_near(number) != b.layout_near(number)):
                 rounding.suppose_some()
             first, second = a.at(number), b.at(number)
             follows = updates_compared and number - previous == 1 and number not in a.starts + b.starts
             step = Step(number, previous, first, second, measure(first, second), earlier, follows, rounding)
             if step.differs:
                 return Inquiry(a, b, step).cause()
+            if cause := lost_state(a, b, number):
+                return cause
             self._compared.append(number)
             if step.limits.smooth > _BLIND:
                 self._blind.append(number)
@@ -126,14 +127,14 @@ class _Comparison:
         a, b, caveats = self._a, self._b, []
         if self._blind:
             caveats.append(
-                f"At {len(self._blind)} steps from {self._blind[0] + a.counts_from} on, rounding could have explained "
-                f"any difference but one in the data. Shorter runs with {EVERY_STEP} tell more."
+                f"At {len(self._blind)} of the steps, first at {self._blind[0] + a.counts_from}, rounding could have "
+                "explained any difference but one in the data. A smaller every_n_steps may tell more."
             )
         for run, other in ((a, b), (b, a)):
             others = set(other.layers)
             if own := [name for name in run.layers if name not in others]:
                 caveats.append(f"Only {run.name} has {listed(own)}.")
-            if not run.notes:
-                caveats.append(f"{run.name} has no fingerprints, which come with diagnose=True and show a permutation.")
             caveats += run.run.damage
+        if bare := " and ".join(run.name for run in (a, b) if not run.notes):
+            caveats.append(f"{bare} logged no fingerprints, so a permutation could go unseen. diagnose=True logs them.")
         return caveats

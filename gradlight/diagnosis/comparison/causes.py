@@ -8,12 +8,13 @@ import numpy as np
 
 from gradlight.diagnosis.comparison.distances import ONE_FACTOR, Distances
 from gradlight.diagnosis.comparison.history import History
-from gradlight.diagnosis.comparison.step import Step, Tensor, percent
+from gradlight.diagnosis.comparison.step import Deviation, Step, percent
 from gradlight.events import tags
 
 CAUSES = ("data", "weights", "scale", "forward", "backward", "update")
 FINGERPRINTS = 'signals=["fingerprints"]'
 EVERY_STEP = f"every_n_steps=1 and {FINGERPRINTS}"
+_TAPS = 'taps and signals=["activations"]'
 _WHOLE_BATCH = "run.batch(batch) with the targets in it"
 _OTHER_WEIGHTS = 0.05  # a loop that clamps its weights after each update moves them by less
 _SETTINGS = {tags.LEARNING_RATE: "the learning rate", tags.GRAD_NORM_CLIPPED: "the norm of the clipped gradients"}
@@ -30,7 +31,7 @@ class Cause:
     unsure: dict[str, str] = field(default_factory=dict)
 
 
-def _lost_state(a: History, b: History, step: int, layer: str | None = None) -> Cause | None:
+def lost_state(a: History, b: History, step: int, layer: str | None = None) -> Cause | None:
     lost = [run.name for run in (a, b) if run.lost_optimizer_state(step)]
     sentence = f"{''.join(lost)} was resumed there without its optimizer's state."
     return Cause(step, "update", layer, sentence) if len(lost) == 1 else None
@@ -39,12 +40,10 @@ def _lost_state(a: History, b: History, step: int, layer: str | None = None) -> 
 def at_a_resume(a: History, b: History, step: int, weights: Distances | None, limit: float) -> Cause | None:
     """For a resume at a step that the other run did not log. Its weights are known if it had a check-up just before."""
     if weights is not None and (other := weights.main & (weights.relative > max(limit, _OTHER_WEIGHTS))).any():
-        first = int(other.argmax())
-        sentence = (
-            f"The resumed run has other weights: {weights.names[first]} differs by {percent(weights.relative[first])}."
-        )
-        return Cause(step, "weights", a.gradients.module_of(weights.names[first]), sentence)
-    return _lost_state(a, b, step)
+        name, distance = weights.names[other.argmax()], weights.relative[other.argmax()]
+        sentence = f"The resumed run has other weights: {name} differs by {percent(distance)}."
+        return Cause(step, "weights", a.gradients.module_of(name), sentence)
+    return lost_state(a, b, step)
 
 
 class Inquiry:
@@ -63,6 +62,12 @@ class Inquiry:
             sentence += f" It may have begun at any step after {self._shown(step.previous)}."
         return Cause(step.number, name, layer, sentence, unsure or {})
 
+    @property
+    def _to_see_the_modules(self) -> str:
+        if any(run.facts_near(self._step.number).get("compiled") for run in (self._a, self._b)):
+            return f"torch.compile hides the layer, so run both without it, or with {_TAPS}."
+        return f"Run both with {FINGERPRINTS} to see the layer."
+
     def _has(self, kind: str) -> bool:
         return (kind, "fingerprints") in self._step.found
 
@@ -78,8 +83,10 @@ class Inquiry:
         return any(self._module_of(name) in differing for name in self._a.gradients.params[-1:])
 
     def _data(self) -> Cause | None:
-        if not (tensors := self._step.tensors("data")) or not self._forward_differs:
-            return None
+        step = self._step
+        effect = max(step.largest("loss"), step.largest("outputs"))
+        if not (tensors := step.tensors("data")) or (step.of("loss") and effect <= step.rounding.least_loss_limit):
+            return None  # other padding, for one, changes nothing
         if tensors[0].name == "(pairing)":
             return self._found("data", None, "The batch's tensors hold the same samples, but paired differently.")
         return self._found("data", None, f"The batch's tensor {tensors[0].name!r} {tensors[0].how}.")
@@ -96,7 +103,7 @@ class Inquiry:
         return Cause(step.previous, "update", layer, f"The gradients agree, but after that update {what}.")
 
     def _in_the_gap(self) -> Cause:
-        sentence = f"It began at some step after {self._shown(self._step.previous)}, which not both runs logged."
+        sentence = f"It began after step {self._shown(self._step.previous)}, at a step that they did not both log."
         unsure = dict.fromkeys(("data", "forward", "backward", "update"), EVERY_STEP)
         return Cause(self._step.number, None, None, sentence, unsure)
 
@@ -112,14 +119,10 @@ class Inquiry:
         if any(each.beyond(factor).max() > limit for each in step.of("gradients")):
             return None
         sentence = f"All of B's gradients are {factor:.5g} times A's{self._meaning(factor)}."
-        for loss in step.of("loss"):
-            sentence += (
-                " So is its loss."
-                if loss.beyond(factor)[0] <= limit
-                else ""
-                if step.loss_differs
-                else " The losses agree."
-            )
+        if step.loss and not step.loss_differs:
+            sentence += " The losses agree."
+        elif any(loss.beyond(factor)[0] <= limit for loss in step.of("loss")):
+            sentence += " So is its loss."
         return self._found("scale", None, sentence)
 
     def _meaning(self, factor: float) -> str:
@@ -165,16 +168,13 @@ class Inquiry:
             del unsure["update"]
             sentence = "The gradients of this first update agree, and those of the next do not."
             return Cause(step.previous, "update", None, sentence, unsure | {"forward": FINGERPRINTS})
-        losses = [Tensor("", step.largest("loss"), None, None)] if step.of("loss") else []
-        sentence = f"The loss {losses[0].how}." if losses else "The gradients differ from the last layer on."
+        sentence = f"The loss {step.loss.how}." if step.loss else "The gradients differ from the last layer on."
         if self._has("outputs"):
             sentence += " Every module's output agrees, so look at the loss function."
-            if len(step.found.get(("data", "fingerprints"), step.of("outputs")[0]).names) == 1:
+            if all(len(each.names) == 1 for each in step.of("data")):  # the targets were not seen
                 unsure["data"] = _WHOLE_BATCH
-        elif step.a.facts.get("compiled") or step.b.facts.get("compiled"):
-            sentence += ' torch.compile hides the layer, which taps and signals=["activations"] would show.'
         else:
-            sentence += f" {FINGERPRINTS} would show the layer."
+            sentence += f" {self._to_see_the_modules}"
         return self._found("forward", None, sentence, unsure)
 
     def _backward(self) -> Cause | None:
@@ -189,15 +189,14 @@ class Inquiry:
         arrivals = [each for each in step.tensors("output_gradients") if each.name in places]
         arrival = min(arrivals, key=lambda each: places[each.name], default=None)
         if arrival is None or places[arrival.name] > _finished(first.name, places):
-            layer = self._module_of(first.name)
+            module = self._module_of(first.name)
             sentence = f"The gradient of {first.name} is the first that differs: it {first.how}."
-            if not any(layer in each.names for each in step.of("output_gradients")):
-                sentence += f" The fault is in {layer}, or in the layer after it; {FINGERPRINTS} would tell which."
-            return self._found("backward", layer, sentence, unsure)
+            if not self._has("output_gradients"):
+                sentence += f" The fault is in {module}, or in what follows it. {self._to_see_the_modules}"
+            return self._found("backward", module, sentence, unsure)
         # A module's own backward comes after the gradient of its output, so the fault is in what used that output.
-        own, others = (
-            run.facts_near(step.number).get("consumers", {}).get(arrival.name, ()) for run in (self._b, self._a)
-        )
+        facts = (run.facts_near(step.number) for run in (self._b, self._a))
+        own, others = (each.get("consumers", {}).get(arrival.name, ()) for each in facts)
         layer = next((name for name in own if name in others), None)
         source = f"{layer} sends back to {arrival.name}" if layer else f"arrives at the output of {arrival.name}"
         sentence = f"The gradient that {source} is the first that differs: it {arrival.how}."
@@ -214,13 +213,13 @@ class Inquiry:
         if not tensors:  # a difference that is spread too thin to be placed
             return Cause(step.number, None, None, "No one tensor stands out.", dict.fromkeys(CAUSES, EVERY_STEP))
         layer = self._module_of(tensors[0].name) if step.of("updates") else None
-        if cause := _lost_state(self._a, self._b, step.number, layer):
+        if cause := lost_state(self._a, self._b, step.number, layer):
             return cause
         parts = [f"the change of {self._first_of(tensors, 'updates')}"] if layer else []
         parts += [f"{_SETTINGS[each.name]} {each.how}" for each in settings]
         return self._found("update", layer, f"The gradients agree, but {', and '.join(parts)}.")
 
-    def _first_of(self, tensors: list[Tensor], kind: str) -> str:
+    def _first_of(self, tensors: list[Deviation], kind: str) -> str:
         total = len({name for each in self._step.of(kind) for name in each.names})
         count = len({tensor.name for tensor in tensors})
         return f"{tensors[0].name} {tensors[0].how} ({count} of {total} parameters differ)"

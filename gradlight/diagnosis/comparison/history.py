@@ -16,7 +16,7 @@ TRAINING_LOSSES = ("train/loss", "train/loss_step", "train_loss", "train_loss_st
 _STATISTICS = ("norm", "abs_mean", "abs_max", "mean", "std", "nonfinite")
 _FAMILIES = {"data": "input", "outputs": "act", "output_gradients": "tap", "gradients": "grad"}
 _STEPS_AT_A_TIME = 512
-_FLOAT32_SUM = 5e-7  # the relative error of a weight's projection, or of its difference from the updated weight
+_WEIGHTS_ERROR = 5e-7  # float32's, relative to a weight. It limits how well the change of that weight is known.
 # The `updates` signal measures a change whole only in a model, or else a parameter, of at most this many elements.
 # Past that it samples, and another layout takes other elements.
 _WHOLE_MODEL, _WHOLE_PARAMETER = 1 << 21, 1 << 10
@@ -73,7 +73,7 @@ class History:
     @functools.cached_property
     def parameters(self) -> list[str]:
         """With the frozen ones, which only fingerprints know."""
-        first = (self.notes[step]["tables"].get("weights") for step in self.starts if step in self.notes)
+        first = (self._tables(step).get("weights") for step in self.starts)
         return list(dict.fromkeys([*self.gradients.params, *(n for table in first if table for n in table["names"])]))
 
     @property
@@ -81,8 +81,9 @@ class History:
         return [*self.parameters, *self.gradients.taps]
 
     def facts_near(self, step: int) -> dict[str, Any]:
-        """Those of the last fingerprints up to this step."""
-        return self.notes.get(max((at for at in self.notes if at <= step), default=step), {})
+        """Those of the last fingerprints up to this step that left nothing out."""
+        whole = (at for at, note in self.notes.items() if at <= step and "weights" in note["tables"])
+        return self.notes.get(max(whole, default=step), {})
 
     def layout_near(self, step: int) -> list[Any] | None:
         """What is known to change the rounding."""
@@ -108,35 +109,26 @@ class History:
 
     def at(self, step: int) -> Update:
         update = Update(facts=self.notes.get(step, {}))
-        for kind, table in update.facts.get("tables", {}).items():
-            update.rows[kind, "fingerprints"] = _of_fingerprints(table)
-        if (changes := update.rows.get(("updates", "fingerprints"))) is not None:
-            weights = update.rows["weights", "fingerprints"]
-            sizes = dict(zip(weights.names, weights.sizes, strict=True))
-            changes.noise = _FLOAT32_SUM * np.array([sizes[name] for name in changes.names])
-        elif step not in self.starts and (weights_after := self._weights_after(step - 1)):
-            update.rows["weights", "fingerprints"] = weights_after
+        rows = {kind: _of_fingerprints(*fingerprints.unpacked(table)) for kind, table in self._tables(step).items()}
+        if (after := rows.pop("new_weights", None)) and "weights" in rows:
+            rows["updates"] = _change(rows["weights"], after)
+        # A run is often resumed right after a check-up, whose new weights the resumed run must then begin with.
+        if "weights" not in rows and step not in self.starts and (table := self._tables(step - 1).get("new_weights")):
+            rows["weights"] = _of_fingerprints(*fingerprints.unpacked(table))
+        update.rows = {(kind, "fingerprints"): each for kind, each in rows.items()}
         if update.facts.get("loss") is not None:
-            update.rows["loss", "statistics"] = _of_numbers([tags.LOSS], np.float32([update.facts["loss"]]))
+            update.rows["loss", "statistics"] = _of_numbers([tags.LOSS], np.array([update.facts["loss"]], np.float32))
         for kind, values in self._statistics(step).items():
             names = self._columns[kind][0]
-            rows = _of_statistics(names, values) if kind in _FAMILIES else _of_numbers(names, values)
+            own = _of_statistics(names, values) if kind in _FAMILIES else _of_numbers(names, values)
             if kind == "updates":
-                rows.noise += _FLOAT32_SUM
-            if rows.names:
-                update.rows[kind, "statistics"] = rows
+                own.noise += _WEIGHTS_ERROR
+            if own.names:
+                update.rows[kind, "statistics"] = own
         return update
 
-    def _weights_after(self, step: int) -> Rows | None:
-        """A run is often resumed right after a check-up, so these are what the resumed run must begin with."""
-        tables = self.notes.get(step, {}).get("tables", {})
-        if "updates" not in tables:
-            return None
-        weights, changes = _of_fingerprints(tables["weights"]), _of_fingerprints(tables["updates"])
-        weights.values[[weights.names.index(name) for name in changes.names], 1:] += changes.values[:, 1:]
-        weights.values[:, 0] = np.linalg.norm(weights.values[:, 1:], axis=1) / 2
-        weights.noise = _FLOAT32_SUM * weights.sizes
-        return weights
+    def _tables(self, step: int) -> dict[str, Any]:
+        return self.notes[step]["tables"] if step in self.notes else {}
 
     @functools.cached_property
     def _columns(self) -> dict[str, tuple[list[str], list[str]]]:
@@ -175,13 +167,21 @@ class History:
         return {kind: matrix[self._loaded[step]] for kind, matrix in self._matrices.items()}
 
 
-def _of_fingerprints(table: dict[str, Any]) -> Rows:
-    names, rows = fingerprints.unpacked(table)
+def _of_fingerprints(names: list[str], rows: Floats) -> Rows:
     sizes, projected = rows[:, fingerprints.SIZE], rows[:, fingerprints.PROJECTIONS]
     values = np.column_stack([sizes, projected])
     largest = np.maximum(sizes, np.sqrt(np.mean(projected**2, axis=1)))
     units = np.broadcast_to(largest[:, None], values.shape)
     return Rows(names, 1, values, units, sizes, rows[:, fingerprints.COUNT], np.zeros(len(names)))
+
+
+def _change(before: Rows, after: Rows) -> Rows:
+    """Projections are linear, so an update's are the difference of the weights'."""
+    places = {name: place for place, name in enumerate(before.names)}
+    projected = after.values[:, 1:] - before.values[[places[name] for name in after.names], 1:]
+    change = _of_fingerprints(after.names, np.column_stack([after.counts, fingerprints.size_of(projected), projected]))
+    change.noise = _WEIGHTS_ERROR * after.sizes
+    return change
 
 
 def _of_statistics(names: list[str], values: NDArray[np.float32]) -> Rows:

@@ -47,6 +47,10 @@ class Rounding:
     def exact(self) -> bool:
         return not self._exposure and not self._drifts[-1]
 
+    @property
+    def least_loss_limit(self) -> float:
+        return _LOSS * self._floor
+
     def suppose_some(self) -> None:
         """For updates that were not compared, and may have been rounded differently."""
         self._floor = self.tolerance
@@ -60,7 +64,7 @@ class Rounding:
         drift, growth = max(self._drifts), JUMP * updates**2
         smooth = max(self._floor, growth * drift)
         kink = min(_KINK * math.sqrt(self._exposure + drift * updates + within_step), _LARGEST_KINK)
-        loss = max(_LOSS * self._floor, growth * max(self._losses), drift)
+        loss = max(self.least_loss_limit, growth * max(self._losses), drift)
         return Limits(smooth, max(smooth, kink) if self._automatic else smooth, loss)
 
     def accept(self, found: dict[tuple[str, str], Distances], updates: int) -> None:

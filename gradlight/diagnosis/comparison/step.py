@@ -13,8 +13,8 @@ from gradlight.diagnosis.comparison.rounding import JUMP, Limits, Rounding
 Found = dict[tuple[str, str], Distances]
 
 
-class Tensor(NamedTuple):
-    """One that differs."""
+class Deviation(NamedTuple):
+    """How one tensor differs."""
 
     name: str
     distance: float
@@ -87,6 +87,10 @@ class Step:
         return max((float(each.relative.max()) for each in self.of(kind)), default=0.0)
 
     @property
+    def loss(self) -> Deviation | None:
+        return next((each for loss in self.of("loss") for each in _listed(loss, np.ones(1, bool))), None)
+
+    @property
     def differs(self) -> bool:
         """Data, weights and the gradients inside the model count only by what they bring about, as padding or the
         lack of a batch dimension make them depend on the layout."""
@@ -103,7 +107,7 @@ class Step:
     def gradients_differ(self) -> bool:
         return any(_beyond(each, self.limits, True).any() for each in self.of("gradients"))
 
-    def updates(self) -> list[Tensor]:
+    def updates(self) -> list[Deviation]:
         """The parameters whose updates differ or, if those were not logged, the optimizer's settings that do."""
         exact = self.rounding.exact and all(each.exact for each in self.of("gradients"))
         if not self.of("updates"):
@@ -113,11 +117,11 @@ class Step:
         masks = ((each, _beyond(each, self.update_limits, each.main | exact)) for each in self.of("updates"))
         return [tensor for each, mask in masks for tensor in _listed(each, mask)]
 
-    def tensors(self, kind: str) -> list[Tensor]:
+    def tensors(self, kind: str) -> list[Deviation]:
         """Those of a kind that are further apart than rounding explains, and than they were before. This is the finer
         measure, for finding the cause of a step that is known to differ. Fingerprints come first."""
         limit = self.rounding.tolerance if kind in ("data", "settings") else self.limits.smooth
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, Deviation] = {}
         for key, each in self.found.items():
             if key[0] == kind and (mask := each.relative > limit).any():
                 if key in self.earlier:
@@ -134,9 +138,9 @@ def _beyond(distances: Distances, limits: Limits, judged: Mask | bool) -> Mask:
     return mask
 
 
-def _listed(distances: Distances, mask: Mask) -> Iterator[Tensor]:
+def _listed(distances: Distances, mask: Mask) -> Iterator[Deviation]:
     for place in np.flatnonzero(mask):
         distance = float(distances.relative[place])
         factor = float(distances.factors[place]) if distances.proportional[place] else None
         finite_in = None if np.isfinite(distance) else "A" if np.isfinite(distances.a[place]).all() else "B"
-        yield Tensor(distances.names[place], distance, factor, finite_in)
+        yield Deviation(distances.names[place], distance, factor, finite_in)

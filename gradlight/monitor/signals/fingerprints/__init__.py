@@ -28,10 +28,15 @@ from gradlight.monitor.signals.base import BuiltInSignal, Context, Hooks
 from gradlight.monitor.signals.fingerprints import projections
 from gradlight.monitor.signals.fingerprints._compat import outside_modes
 from gradlight.monitor.signals.fingerprints.modules import ModuleOutputs, is_readable
+from gradlight.stats.tally import Tally
+
+# A difference that is first seen at a later check-up began at some step in between, where nothing can place it. So
+# those leave out the modules, which cost the most, and the weights before the update.
+LAST_WHOLE_CHECKUP = 10  # in updates since the run began or was resumed
 
 _FOLDS = OWN + "folds"
 _OF_PASSES = ("data", "outputs", "output_gradients")
-_OF_PARAMETERS = ("weights", "gradients", "updates")
+_OF_PARAMETERS = ("weights", "gradients", "new_weights")
 _DTYPES = {"bf16": "bfloat16", "16": "float16", "32": "float32", "64": "float64"}  # by Lightning's word for each
 
 
@@ -47,6 +52,7 @@ class _Folds:
     """For each kind and name, the fold of all that was added. The names stand in the order of their last addition."""
 
     kinds: defaultdict[str, dict[str, _Fold]] = field(default_factory=lambda: defaultdict(dict))
+    norms: defaultdict[str, Tally[str]] = field(default_factory=lambda: defaultdict(Tally))
 
     def add(self, kind: str, name: str, new: _Fold) -> None:
         if old := self.kinds[kind].pop(name, None):
@@ -65,9 +71,13 @@ class Fingerprints(BuiltInSignal):
         self._early: dict[Tensor, _Fold] = {}
         self._sees_passes = self.layout.rank % self.layout.shards == 0  # the other shards have copies, or DTensors
 
+    @property
+    def _takes_all(self) -> bool:
+        return self.context.engine.updates <= LAST_WHOLE_CHECKUP or self in self.context.chosen
+
     def hooks(self) -> Hooks:
         self._pending, self._early = _Folds(), {}  # the context's `pending` is new too
-        if self._sees_passes:
+        if self._sees_passes and self._takes_all:
             yield self._modules.watching()
 
     def begin_update(self) -> None:
@@ -102,7 +112,7 @@ class Fingerprints(BuiltInSignal):
 
     def _add_of_pass(self, kind: str, name: str, tensor: Tensor, folded: Tensor, scale: float | Tensor = 1.0) -> None:
         self._pending.add(kind, name, _Fold(folded, tensor.numel(), name))
-        self.context.pending.tallies[f"fingerprint {kind}"].add([(name, tensor)], scale=scale)
+        self._pending.norms[kind].add([(name, tensor)], scale=scale)
 
     def after_backward(self) -> None:
         """Where the user's code runs backward, it may clip before the next moment."""
@@ -116,13 +126,14 @@ class Fingerprints(BuiltInSignal):
 
     def before_closure(self, parameters: list[Tensor]) -> None:
         new = [parameter for parameter in parameters if parameter not in self._weights]
-        self._weights |= dict.fromkeys(new) | self._folded_weights(new)
+        self._weights |= dict.fromkeys(new) | self._folded_weights(new if self._takes_all else ())
 
     before_clipping = before_closure
 
     def on_step(self, optimizer: Optimizer) -> None:
         pending, self._pending, sample = self._pending, _Folds(), self.context.sample
         for kind, folds in pending.kinds.items():
+            sample.tallies[f"fingerprint {kind}"].extend(pending.norms[kind])
             for name, each in folds.items():
                 self._folds.add(kind, name, each)
         early = {p: self._early.pop(p) for p in parameters_of(optimizer) if p in self._early}
@@ -137,9 +148,7 @@ class Fingerprints(BuiltInSignal):
         folds, stepped, name_of = self._folds.kinds, self._weights, self.context.engine.name_of
         self._folds, self._weights = _Folds(), {}
         weights = {parameter: each for parameter, each in stepped.items() if each}
-        for parameter, after in self._folded_weights(weights).items():
-            folds["updates"][name_of(parameter)] = after
-            after.values -= weights[parameter].values
+        folds["new_weights"] = {name_of(parameter): each for parameter, each in self._folded_weights(stepped).items()}
         if self.context.engine.updates == 0:  # the frozen ones are starting weights too
             weights |= self._folded_weights(p for p in self.loop.model.parameters() if p not in stepped)
         folds["weights"] = {name_of(parameter): each for parameter, each in weights.items()}
@@ -234,7 +243,7 @@ def _sized(rows: dict[str, NDArray[np.float64]], whole: HostSample, kind: str) -
     counts, projected = table[:, 0], table[:, 1:]
     projected[:, 0] /= np.sqrt(counts)
     if kind in _OF_PARAMETERS:
-        return np.column_stack([counts, np.linalg.norm(projected, axis=1) / 2, projected])
+        return np.column_stack([counts, fingerprints.size_of(projected), projected])
     # Sums over samples may cancel, as they do after a normalisation, so they do not tell the size.
     return np.column_stack([counts, whole.table(f"fingerprint {kind}").only(rows).norms, projected])
 
