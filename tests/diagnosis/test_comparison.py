@@ -1,6 +1,7 @@
 """`gradlight diff` on real pairs of runs, which differ by rounding or by one planted fault."""
 
 import copy
+import dataclasses
 import functools
 import json
 from collections import OrderedDict
@@ -32,7 +33,8 @@ from tests.diagnosis.pairs import (
     train,
     verdict,
 )
-from tests.ranks import on_ranks
+from tests.integrations import loops, sharded_loops, test_sharding
+from tests.ranks import as_under_torchrun, on_ranks
 from tests.training import harness, test_sharded
 
 # Runs of `pairs.fit` under the first release. They are never rewritten.
@@ -309,6 +311,34 @@ def test_one_process_against_fsdp2_with_tensor_parallelism(tmp_path):
     on_ranks(4, test_sharded._fit, tmp_path / "many", 2, 2)
     assert verdict(tmp_path / "one", tmp_path / "many") == "same"
     assert_same_fingerprints(tmp_path / "one", tmp_path / "many", ("data", "weights", "gradients", "new_weights"))
+
+
+def _under_deepspeed(rank, folder):
+    torch.distributed.init_process_group("gloo")
+    sharded_loops.prepare_deepspeed()
+    for stage in (2, 3):
+        sharded_loops.deepspeed(loops.Job(test_sharding.ACCUMULATING, folder / str(stage), {}, shard=stage))
+
+
+@test_sharding.needs_deepspeed
+@pytest.mark.exhaustive
+def test_one_process_against_deepspeed(tmp_path):
+    loops.fabric(loops.Job(dataclasses.replace(test_sharding.ACCUMULATING, replicas=1), tmp_path / "one", {}))
+    as_under_torchrun(2, _under_deepspeed, tmp_path)
+    for stage in "23":
+        assert verdict(tmp_path / "one", tmp_path / stage) == "same"
+        assert_same_fingerprints(tmp_path / "one", tmp_path / stage, ("outputs", "weights", "gradients", "new_weights"))
+
+
+@pytest.mark.exhaustive
+def test_a_trainer_that_counts_from_one_against_a_loop_that_counts_from_zero(tmp_path):
+    setup = harness.Setup(epochs=1)
+    loops.fabric(loops.Job(setup, tmp_path / "zero", {}))
+    loops.transformers(loops.Job(setup, tmp_path / "one", {}))
+    loops.transformers(loops.Job(setup, tmp_path / "decayed", {}, decay=0.5))
+    assert verdict(tmp_path / "zero", tmp_path / "one") == "same"
+    assert verdict(tmp_path / "zero", tmp_path / "decayed") == (1, "update", "first")
+    assert verdict(tmp_path / "decayed", tmp_path / "zero") == (2, "update", "first")
 
 
 def test_a_plain_loop_against_lightning(plain, tmp_path):

@@ -1,5 +1,6 @@
 """Names the cause of the first step that differs, the layer where it begins, and what could not be ruled out."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +41,8 @@ def lost_state(a: History, b: History, step: int, layer: str | None = None) -> C
 def at_a_resume(a: History, b: History, step: int, weights: Distances | None, limit: float) -> Cause | None:
     """For a resume at a step that the other run did not log. Its weights are known if it had a check-up just before."""
     if weights is not None and (other := weights.main & (weights.relative > max(limit, _OTHER_WEIGHTS))).any():
-        name, distance = weights.names[other.argmax()], weights.relative[other.argmax()]
+        found = itertools.compress(zip(weights.names, weights.relative, strict=True), other)
+        name, distance = min(found, key=lambda each: a.place_of(each[0]))
         sentence = f"The resumed run has other weights: {name} differs by {percent(distance)}."
         return Cause(step, "weights", a.gradients.module_of(name), sentence)
     return lost_state(a, b, step)
@@ -93,7 +95,7 @@ class Inquiry:
 
     def _weights(self) -> Cause | None:
         step = self._step
-        if not step.weights_differ or not (tensors := step.tensors("weights")):
+        if not step.weights_differ or not (tensors := self._in_order(step.tensors("weights"))):
             return None
         layer, what = self._module_of(tensors[0].name), self._first_of(tensors, "weights")
         if self._at_a_start:
@@ -184,8 +186,7 @@ class Inquiry:
         unsure = {} if step.of("loss") or step.of("outputs") else {"forward": FINGERPRINTS}
         order = self._backward_order()
         places = {name: place for place, name in enumerate(order)}
-        model_order = {name: place for place, name in enumerate(self._a.parameters)}
-        first = min(parameters, key=lambda each: (_finished(each.name, places), -model_order.get(each.name, 0)))
+        first = min(parameters, key=lambda each: (_finished(each.name, places), -self._a.place_of(each.name)))
         arrivals = [each for each in step.tensors("output_gradients") if each.name in places]
         arrival = min(arrivals, key=lambda each: places[each.name], default=None)
         if arrival is None or places[arrival.name] > _finished(first.name, places):
@@ -209,7 +210,7 @@ class Inquiry:
 
     def _update(self) -> Cause:
         step = self._step
-        tensors, settings = step.updates(), step.tensors("settings")
+        tensors, settings = self._in_order(step.updates()), step.tensors("settings")
         if not tensors:  # a difference that is spread too thin to be placed
             return Cause(step.number, None, None, "No one tensor stands out.", dict.fromkeys(CAUSES, EVERY_STEP))
         layer = self._module_of(tensors[0].name) if step.of("updates") else None
@@ -218,6 +219,9 @@ class Inquiry:
         parts = [f"the change of {self._first_of(tensors, 'updates')}"] if layer else []
         parts += [f"{_SETTINGS[each.name]} {each.how}" for each in settings]
         return self._found("update", layer, f"The gradients agree, but {', and '.join(parts)}.")
+
+    def _in_order(self, parameters: list[Deviation]) -> list[Deviation]:
+        return sorted(parameters, key=lambda each: self._a.place_of(each.name))
 
     def _first_of(self, tensors: list[Deviation], kind: str) -> str:
         total = len({name for each in self._step.of(kind) for name in each.names})

@@ -1,6 +1,7 @@
 """What one run has logged about each of its updates, from its fingerprints and its sampled statistics alike."""
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,8 +64,8 @@ class History:
         self.notes = {step - self.counts_from: content for step, content in standing.items()}
         self._sampled = self.gradients.steps - self.counts_from
         self.steps: Steps = np.union1d(self._sampled, np.array(list(self.notes), np.int64))
-        attempts = zip(run.notes(tags.ATTEMPT), run.standing_notes(tags.ATTEMPT), strict=True)
-        began = {step - self.counts_from for (step, _), (_, stands) in attempts if stands}
+        attempts = [step - self.counts_from for step, _ in run.notes(tags.ATTEMPT)]
+        began = {step for place, step in enumerate(attempts) if step <= min(attempts[place:])}  # the others were redone
         self.starts: list[int] = sorted(began | set(self.steps[:1].tolist()))  # where it began, and was resumed
         self._tags = run.tags()
         self._loaded: dict[int, int] = {}
@@ -75,6 +76,14 @@ class History:
         """With the frozen ones, which only fingerprints know."""
         first = (self._tables(step).get("weights") for step in self.starts)
         return list(dict.fromkeys([*self.gradients.params, *(n for table in first if table for n in table["names"])]))
+
+    def place_of(self, parameter: str) -> int:
+        """In the model's order. Fingerprints are in the optimizers'."""
+        return self._places.get(parameter, 0)
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.parameters)}
 
     @property
     def layers(self) -> list[str]:
@@ -178,9 +187,11 @@ def _of_fingerprints(names: list[str], rows: Floats) -> Rows:
 def _change(before: Rows, after: Rows) -> Rows:
     """Projections are linear, so an update's are the difference of the weights'."""
     places = {name: place for place, name in enumerate(before.names)}
-    projected = after.values[:, 1:] - before.values[[places[name] for name in after.names], 1:]
-    change = _of_fingerprints(after.names, np.column_stack([after.counts, fingerprints.size_of(projected), projected]))
-    change.noise = _WEIGHTS_ERROR * after.sizes
+    known = np.array([name in places for name in after.names])  # a lazy parameter has no value before its first step
+    names = list(itertools.compress(after.names, known))
+    projected = after.values[known, 1:] - before.values[[places[name] for name in names], 1:]
+    change = _of_fingerprints(names, np.column_stack([after.counts[known], fingerprints.size_of(projected), projected]))
+    change.noise = _WEIGHTS_ERROR * after.sizes[known]
     return change
 
 

@@ -3,15 +3,12 @@
 They are the same in every layout and for any order of a batch's samples. `events/fingerprints.py` lists them.
 """
 
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -23,9 +20,9 @@ from gradlight.engine.optimizers import parameters_of, with_inner_optimizers
 from gradlight.engine.units import unscale
 from gradlight.events import fingerprints
 from gradlight.monitor.labels import HIDDEN
-from gradlight.monitor.sample import OWN, HostSample
+from gradlight.monitor.sample import HostSample
 from gradlight.monitor.signals.base import BuiltInSignal, Context, Hooks
-from gradlight.monitor.signals.fingerprints import projections
+from gradlight.monitor.signals.fingerprints import note, projections
 from gradlight.monitor.signals.fingerprints._compat import outside_modes
 from gradlight.monitor.signals.fingerprints.modules import ModuleOutputs, is_readable
 from gradlight.stats.tally import Tally
@@ -34,9 +31,6 @@ from gradlight.stats.tally import Tally
 # those leave out the modules, which cost the most, and the weights before the update.
 LAST_WHOLE_CHECKUP = 10  # in updates since the run began or was resumed
 
-_FOLDS = OWN + "folds"
-_OF_PASSES = ("data", "outputs", "output_gradients")
-_OF_PARAMETERS = ("weights", "gradients", "new_weights")
 _DTYPES = {"bf16": "bfloat16", "16": "float16", "32": "float32", "64": "float64"}  # by Lightning's word for each
 
 
@@ -73,7 +67,7 @@ class Fingerprints(BuiltInSignal):
 
     @property
     def _takes_all(self) -> bool:
-        return self.context.engine.updates <= LAST_WHOLE_CHECKUP or self in self.context.chosen
+        return self.context.engine.updates <= LAST_WHOLE_CHECKUP or self.chosen
 
     def hooks(self) -> Hooks:
         self._pending, self._early = _Folds(), {}  # the context's `pending` is new too
@@ -185,67 +179,16 @@ class Fingerprints(BuiltInSignal):
             for name, each in folds.items():
                 groups[str(each.values.device)].append((kind, name, each))
         for device, group in groups.items():
-            sample.raise_peak(_FOLDS, device, projections.project([each.values for *_, each in group]).flatten())
-            sample.details[_FOLDS][device] = [(kind, name, each.label, each.count) for kind, name, each in group]
+            sample.raise_peak(note.FOLDS, device, projections.project([each.values for *_, each in group]).flatten())
+            sample.details[note.FOLDS][device] = [(kind, name, each.label, each.count) for kind, name, each in group]
         sample.details["consumers"] |= {name: list(users) for name, users in self._modules.consumers.items()}
         sample.details["smooth"] |= self._modules.smooth
         sample.numbers["compiled ranks"] += self._modules.compiled
         tf32 = self.loop.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         sample.names["dtypes"] += [_DTYPES.get(self.loop.precision.partition("-")[0], "bfloat16"), *["tf32"] * tf32]
 
-    # On rank 0
-
     def notes(self, whole: HostSample, ranks: list[HostSample]) -> dict[str, dict[str, Any]]:
-        tables = {}
-        for kind in (*_OF_PASSES, *_OF_PARAMETERS):
-            # Backward runs through the stages from the last to the first.
-            if rows := self._merged(kind, ranks[::-1] if kind == "output_gradients" else ranks):
-                tables[kind] = fingerprints.packed(list(rows), _sized(rows, whole, kind))
-        losses, scales = (whole.table(family).summaries().values() for family in ("loss", "fingerprint unscale"))
-        facts = {
-            "loss": next((math.nan if loss.nonfinite else loss.mean * loss.count for loss in losses), None),
-            "loss_scale": next((1 / scale.mean for scale in scales if scale.mean), None),
-            "samples": int(whole.numbers.get("fingerprint samples", 0)),
-            "ranks": self.layout.size,
-            "replicas": self.layout.replicas,
-            "passes": int(whole.numbers.get("fingerprint passes", 0)),
-            "counts_from": self.loop.counts_from,
-            "dtypes": whole.names.get("dtypes", []),
-            "compiled": bool(whole.numbers.get("compiled ranks")),
-            "optimizer_state": bool(whole.numbers.get("optimizers with state")),
-            "smooth": [name for name, smooth in whole.details.get("smooth", {}).items() if smooth],
-            "consumers": whole.details.get("consumers", {}),
-        }
-        return {fingerprints.TAG: facts | {"tables": tables}}
-
-    def _merged(self, kind: str, ranks: list[HostSample]) -> dict[str, NDArray[np.float64]]:
-        """For each label, the number of elements and then the projections."""
-        rows: dict[str, NDArray[np.float64]] = {}
-        begins = Counter[str]()  # where each parameter's next flat piece does
-        for part in ranks:
-            for device, values in part.peaks_of(_FOLDS).items():
-                described = part.details[_FOLDS][device]
-                own = [at for at, (its_kind, *_) in enumerate(described) if its_kind == kind]
-                projected = values.reshape(len(described), -1)[own].astype(np.float64)
-                counts = {described[at][1]: described[at][3] for at in own}
-                if self.layout.pieces and kind in _OF_PARAMETERS:
-                    projected = projections.moved(projected, np.array([begins[name] for name in counts], np.int64))
-                    begins.update(counts)
-                for at, row in zip(own, np.column_stack([list(counts.values()), projected]), strict=True):
-                    label = described[at][2]
-                    rows[label] = rows[label] + row if label in rows else row
-        return rows
-
-
-def _sized(rows: dict[str, NDArray[np.float64]], whole: HostSample, kind: str) -> NDArray[np.float64]:
-    """The stored rows. All their numbers but the count have about the size of the tensor's norm."""
-    table = np.array(list(rows.values()))
-    counts, projected = table[:, 0], table[:, 1:]
-    projected[:, 0] /= np.sqrt(counts)
-    if kind in _OF_PARAMETERS:
-        return np.column_stack([counts, fingerprints.size_of(projected), projected])
-    # Sums over samples may cancel, as they do after a normalisation, so they do not tell the size.
-    return np.column_stack([counts, whole.table(f"fingerprint {kind}").only(rows).norms, projected])
+        return {fingerprints.TAG: note.content(self.loop, whole, ranks)}
 
 
 def _real(tensor: Tensor) -> Tensor:
