@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import importlib.util
 import json
 from collections import OrderedDict
 from pathlib import Path
@@ -320,9 +321,10 @@ def _under_deepspeed(rank, folder):
         sharded_loops.deepspeed(loops.Job(test_sharding.ACCUMULATING, folder / str(stage), {}, shard=stage))
 
 
-@test_sharding.needs_deepspeed
 @pytest.mark.exhaustive
 def test_one_process_against_deepspeed(tmp_path):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
     loops.fabric(loops.Job(dataclasses.replace(test_sharding.ACCUMULATING, replicas=1), tmp_path / "one", {}))
     as_under_torchrun(2, _under_deepspeed, tmp_path)
     for stage in "23":
