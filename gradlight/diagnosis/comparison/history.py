@@ -1,6 +1,7 @@
 """What one run has logged about each of its updates, from its fingerprints and its sampled statistics alike."""
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +13,11 @@ from gradlight.events.gradients import Gradients
 from gradlight.events.reader import MISSING, Run, Steps
 
 Floats = NDArray[np.float64]
+TRAINING_LOSSES = ("train/loss", "train/loss_step", "train_loss", "train_loss_step", "loss")  # users' usual tags
 _STATISTICS = ("norm", "abs_mean", "abs_max", "mean", "std", "nonfinite")
 _FAMILIES = {"data": "input", "outputs": "act", "output_gradients": "tap", "gradients": "grad"}
 _STEPS_AT_A_TIME = 512
-_FLOAT32_SUM = 5e-7  # the relative error of a weight's projection, or of its difference from the updated weight
+_WEIGHTS_ERROR = 5e-7  # float32's, relative to a weight. It limits how well the change of that weight is known.
 # The `updates` signal measures a change whole only in a model, or else a parameter, of at most this many elements.
 # Past that it samples, and another layout takes other elements.
 _WHOLE_MODEL, _WHOLE_PARAMETER = 1 << 21, 1 << 10
@@ -57,14 +59,13 @@ class History:
         self.run, self.name, self.gradients = run, name, Gradients(run)
         if not self.gradients:
             raise ValueError(f"{run.folder} has event files, but no gradlight data.")
-        noted = zip(run.notes(fingerprints.TAG), run.standing_notes(fingerprints.TAG), strict=True)
-        standing = {step: content for (step, content), (_, stands) in noted if stands}
+        standing = fingerprints.standing(run)
         self.counts_from: int = next((content["counts_from"] for content in standing.values()), 0)
         self.notes = {step - self.counts_from: content for step, content in standing.items()}
         self._sampled = self.gradients.steps - self.counts_from
         self.steps: Steps = np.union1d(self._sampled, np.array(list(self.notes), np.int64))
-        attempts = zip(run.notes(tags.ATTEMPT), run.standing_notes(tags.ATTEMPT), strict=True)
-        began = {step - self.counts_from for (step, _), (_, stands) in attempts if stands}
+        attempts = [step - self.counts_from for step, _ in run.notes(tags.ATTEMPT)]
+        began = {step for place, step in enumerate(attempts) if step <= min(attempts[place:])}  # the others were redone
         self.starts: list[int] = sorted(began | set(self.steps[:1].tolist()))  # where it began, and was resumed
         self._tags = run.tags()
         self._loaded: dict[int, int] = {}
@@ -73,16 +74,25 @@ class History:
     @functools.cached_property
     def parameters(self) -> list[str]:
         """With the frozen ones, which only fingerprints know."""
-        first = (self.notes[step]["tables"].get("weights") for step in self.starts if step in self.notes)
+        first = (self._tables(step).get("weights") for step in self.starts)
         return list(dict.fromkeys([*self.gradients.params, *(n for table in first if table for n in table["names"])]))
+
+    def place_of(self, parameter: str) -> int:
+        """In the model's order. Fingerprints are in the optimizers'."""
+        return self._places.get(parameter, 0)
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.parameters)}
 
     @property
     def layers(self) -> list[str]:
         return [*self.parameters, *self.gradients.taps]
 
     def facts_near(self, step: int) -> dict[str, Any]:
-        """Those of the last fingerprints up to this step."""
-        return self.notes.get(max((at for at in self.notes if at <= step), default=step), {})
+        """Those of the last fingerprints up to this step that left nothing out."""
+        whole = (at for at, note in self.notes.items() if at <= step and "weights" in note["tables"])
+        return self.notes.get(max(whole, default=step), {})
 
     def layout_near(self, step: int) -> list[Any] | None:
         """What is known to change the rounding."""
@@ -108,35 +118,26 @@ class History:
 
     def at(self, step: int) -> Update:
         update = Update(facts=self.notes.get(step, {}))
-        for kind, table in update.facts.get("tables", {}).items():
-            update.rows[kind, "fingerprints"] = _of_fingerprints(table)
-        if (changes := update.rows.get(("updates", "fingerprints"))) is not None:
-            weights = update.rows["weights", "fingerprints"]
-            sizes = dict(zip(weights.names, weights.sizes, strict=True))
-            changes.noise = _FLOAT32_SUM * np.array([sizes[name] for name in changes.names])
-        elif step not in self.starts and (weights_after := self._weights_after(step - 1)):
-            update.rows["weights", "fingerprints"] = weights_after
+        rows = {kind: _of_fingerprints(*fingerprints.unpacked(table)) for kind, table in self._tables(step).items()}
+        if (after := rows.pop("new_weights", None)) and "weights" in rows:
+            rows["updates"] = _change(rows["weights"], after)
+        # A run is often resumed right after a check-up, whose new weights the resumed run must then begin with.
+        if "weights" not in rows and step not in self.starts and (table := self._tables(step - 1).get("new_weights")):
+            rows["weights"] = _of_fingerprints(*fingerprints.unpacked(table))
+        update.rows = {(kind, "fingerprints"): each for kind, each in rows.items()}
         if update.facts.get("loss") is not None:
-            update.rows["loss", "statistics"] = _of_numbers([tags.LOSS], np.float32([update.facts["loss"]]))
+            update.rows["loss", "statistics"] = _of_numbers([tags.LOSS], np.array([update.facts["loss"]], np.float32))
         for kind, values in self._statistics(step).items():
             names = self._columns[kind][0]
-            rows = _of_statistics(names, values) if kind in _FAMILIES else _of_numbers(names, values)
+            own = _of_statistics(names, values) if kind in _FAMILIES else _of_numbers(names, values)
             if kind == "updates":
-                rows.noise += _FLOAT32_SUM
-            if rows.names:
-                update.rows[kind, "statistics"] = rows
+                own.noise += _WEIGHTS_ERROR
+            if own.names:
+                update.rows[kind, "statistics"] = own
         return update
 
-    def _weights_after(self, step: int) -> Rows | None:
-        """A run is often resumed right after a check-up, so these are what the resumed run must begin with."""
-        tables = self.notes.get(step, {}).get("tables", {})
-        if "updates" not in tables:
-            return None
-        weights, changes = _of_fingerprints(tables["weights"]), _of_fingerprints(tables["updates"])
-        weights.values[[weights.names.index(name) for name in changes.names], 1:] += changes.values[:, 1:]
-        weights.values[:, 0] = np.linalg.norm(weights.values[:, 1:], axis=1) / 2
-        weights.noise = _FLOAT32_SUM * weights.sizes
-        return weights
+    def _tables(self, step: int) -> dict[str, Any]:
+        return self.notes[step]["tables"] if step in self.notes else {}
 
     @functools.cached_property
     def _columns(self) -> dict[str, tuple[list[str], list[str]]]:
@@ -155,7 +156,7 @@ class History:
             ("updates", "update_ratio/", measured_whole),
             ("loss", "", [tags.LOSS]),
             ("settings", "", [tags.LEARNING_RATE, tags.GRAD_NORM_CLIPPED]),
-            ("logged_losses", "", sorted(tag for tag in self._tags if _is_training_loss(tag))),
+            ("logged_losses", "", list(TRAINING_LOSSES)),
         ):
             if names := [name for name in listed if prefix + name in self._tags]:
                 columns[kind] = names, [prefix + name for name in names]
@@ -175,17 +176,23 @@ class History:
         return {kind: matrix[self._loaded[step]] for kind, matrix in self._matrices.items()}
 
 
-def _is_training_loss(tag: str) -> bool:
-    return tag in ("loss", "train/loss", "train_loss", "train/loss_step", "train_loss_step")
-
-
-def _of_fingerprints(table: dict[str, Any]) -> Rows:
-    names, rows = fingerprints.unpacked(table)
+def _of_fingerprints(names: list[str], rows: Floats) -> Rows:
     sizes, projected = rows[:, fingerprints.SIZE], rows[:, fingerprints.PROJECTIONS]
     values = np.column_stack([sizes, projected])
     largest = np.maximum(sizes, np.sqrt(np.mean(projected**2, axis=1)))
     units = np.broadcast_to(largest[:, None], values.shape)
     return Rows(names, 1, values, units, sizes, rows[:, fingerprints.COUNT], np.zeros(len(names)))
+
+
+def _change(before: Rows, after: Rows) -> Rows:
+    """Projections are linear, so an update's are the difference of the weights'."""
+    places = {name: place for place, name in enumerate(before.names)}
+    known = np.array([name in places for name in after.names])  # a lazy parameter has no value before its first step
+    names = list(itertools.compress(after.names, known))
+    projected = after.values[known, 1:] - before.values[[places[name] for name in names], 1:]
+    change = _of_fingerprints(names, np.column_stack([after.counts[known], fingerprints.size_of(projected), projected]))
+    change.noise = _WEIGHTS_ERROR * after.sizes[known]
+    return change
 
 
 def _of_statistics(names: list[str], values: NDArray[np.float32]) -> Rows:

@@ -13,8 +13,8 @@ from gradlight.diagnosis.comparison.rounding import JUMP, Limits, Rounding
 Found = dict[tuple[str, str], Distances]
 
 
-class Tensor(NamedTuple):
-    """One that differs."""
+class Deviation(NamedTuple):
+    """How one tensor differs."""
 
     name: str
     distance: float
@@ -59,14 +59,22 @@ class Step:
         self.weights_differ = weights > self.limits.kinked or (rounding.exact and bool(self.tensors("weights")))
         if not self.weights_differ:  # what rounding has done to them shows in all that follows
             rounding.add_drift(weights)
-        outputs = [each.exact for each in self.of("outputs")]
-        if not (all(outputs) and (outputs or self.earlier)):
+        if not self.earlier and not (self.of("outputs") and all(each.exact for each in self.of("outputs"))):
             rounding.suppose_some()
         self.limits = rounding.limits(updates)
         self.loss_differs = self.largest("loss") > self.limits.loss
-        if self.loss_differs and updates == 1:
+        if (self.loss_differs and updates == 1) or self._begins_without_a_kink():
             self.limits = self.limits._replace(kinked=self.limits.smooth)
         self.update_limits = rounding.limits(updates, within_step=self.largest("gradients"))
+
+    def _begins_without_a_kink(self) -> bool:
+        """Whether the gradients inside the model jump apart at a place where one run has only smooth derivatives."""
+        inside = self.found.get(("output_gradients", "fingerprints"))
+        if inside is None or not (beyond := inside.relative > self.limits.smooth).any():
+            return False
+        first = int(beyond.argmax())
+        smooth = inside.names[first] in (*self.a.facts["smooth"], *self.b.facts["smooth"])
+        return smooth and bool(inside.relative[first] > JUMP * inside.relative[:first].max(initial=0))
 
     @property
     def follows_a_gap(self) -> bool:
@@ -77,6 +85,10 @@ class Step:
 
     def largest(self, kind: str) -> float:
         return max((float(each.relative.max()) for each in self.of(kind)), default=0.0)
+
+    @property
+    def loss(self) -> Deviation | None:
+        return next((each for loss in self.of("loss") for each in _listed(loss, np.ones(1, bool))), None)
 
     @property
     def differs(self) -> bool:
@@ -95,7 +107,7 @@ class Step:
     def gradients_differ(self) -> bool:
         return any(_beyond(each, self.limits, True).any() for each in self.of("gradients"))
 
-    def updates(self) -> list[Tensor]:
+    def updates(self) -> list[Deviation]:
         """The parameters whose updates differ or, if those were not logged, the optimizer's settings that do."""
         exact = self.rounding.exact and all(each.exact for each in self.of("gradients"))
         if not self.of("updates"):
@@ -105,11 +117,11 @@ class Step:
         masks = ((each, _beyond(each, self.update_limits, each.main | exact)) for each in self.of("updates"))
         return [tensor for each, mask in masks for tensor in _listed(each, mask)]
 
-    def tensors(self, kind: str) -> list[Tensor]:
+    def tensors(self, kind: str) -> list[Deviation]:
         """Those of a kind that are further apart than rounding explains, and than they were before. This is the finer
         measure, for finding the cause of a step that is known to differ. Fingerprints come first."""
         limit = self.rounding.tolerance if kind in ("data", "settings") else self.limits.smooth
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, Deviation] = {}
         for key, each in self.found.items():
             if key[0] == kind and (mask := each.relative > limit).any():
                 if key in self.earlier:
@@ -126,9 +138,9 @@ def _beyond(distances: Distances, limits: Limits, judged: Mask | bool) -> Mask:
     return mask
 
 
-def _listed(distances: Distances, mask: Mask) -> Iterator[Tensor]:
+def _listed(distances: Distances, mask: Mask) -> Iterator[Deviation]:
     for place in np.flatnonzero(mask):
         distance = float(distances.relative[place])
         factor = float(distances.factors[place]) if distances.proportional[place] else None
         finite_in = None if np.isfinite(distance) else "A" if np.isfinite(distances.a[place]).all() else "B"
-        yield Tensor(distances.names[place], distance, factor, finite_in)
+        yield Deviation(distances.names[place], distance, factor, finite_in)
