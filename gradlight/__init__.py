@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gradlight.autograd.state import State as State
     from gradlight.autograd.tap import Tap as Tap
     from gradlight.autograd.tap import tap as tap
+    from gradlight.autograd.terms import terms as terms
     from gradlight.autograd.units import gradient_scale as gradient_scale
     from gradlight.comm.errors import CommError as CommError
     from gradlight.comm.ops import exchange as exchange
@@ -68,6 +69,7 @@ _HOMES = {
     "straight_through": "autograd.rewrite",
     "summarize": "stats.tally",
     "tap": "autograd.tap",
+    "terms": "autograd.terms",
     "watch": "integrations.plain.watch",
 }
 

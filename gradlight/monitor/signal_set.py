@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from gradlight.events.tags import SIGNAL_STATISTICS, STATISTICS
 from gradlight.monitor.cadence import Plan
 from gradlight.monitor.checkup import PROBES
 from gradlight.monitor.checkup.strays import StrayGradients
@@ -9,6 +10,7 @@ from gradlight.monitor.options import Options
 from gradlight.monitor.signal import Signal
 from gradlight.monitor.signals import SIGNALS
 from gradlight.monitor.signals.base import BuiltInSignal, Context
+from gradlight.monitor.signals.terms import Terms
 
 
 class SignalSet:
@@ -18,7 +20,10 @@ class SignalSet:
         self._context, self._made = context, dict[type[BuiltInSignal], BuiltInSignal]()
         self.chosen = [self._one(SIGNALS[each]) if isinstance(each, str) else each for each in options.signals]
         self.chosen += [self._one(kind) for each in tuple(self._made.values()) for kind in each.includes]
-        self.of_checkups = [self._one(kind) for kind in PROBES] if options.diagnose else []
+        for signal in self.chosen:
+            if isinstance(signal, Terms):
+                signal.chosen = True
+        self.of_checkups = [self._one(kind) for kind in (*PROBES, Terms)] if options.diagnose else []
         needed = [self._one(kind) for each in self.chosen if isinstance(each, BuiltInSignal) for kind in each.needs]
         self._of_samples = [*needed, *self.chosen, *([self._one(StrayGradients)] if options.diagnose else [])]
 
@@ -32,9 +37,10 @@ class SignalSet:
         return list({id(signal): signal for signal in wanted}.values())
 
     def rows_of(self, tags: Iterable[str]) -> Iterator[tuple[str, str]]:
-        """The family and the name of those tags that are a built-in signal's own."""
+        """The family and the name of those tags that are a built-in signal's own, and that the map can show."""
         families = {family for signal in self._made.values() for family in signal.families}
         for tag in tags:
             head, _, name = tag.partition("/")
-            if (family := head.partition("_")[0]) in families:
+            family, _, statistic = head.partition("_")
+            if family in families and statistic in (*STATISTICS, *SIGNAL_STATISTICS):
                 yield family, name
