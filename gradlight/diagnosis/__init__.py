@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradlight.diagnosis import absence, activations, depth, episodes, experts, program, ranks, training, updates
+from gradlight.diagnosis import absence, activations, depth, episodes, experts, program, ranks, terms, training, updates
 from gradlight.diagnosis.base import Finding, NotChecked, Sampled
 from gradlight.events import tags
 from gradlight.events.gradients import Gradients
@@ -31,6 +31,7 @@ KINDS: dict[str, Callable[[Sampled], list[Finding]]] = {
     "vanishing": depth.vanishing,
     "exploding": depth.exploding,
     "idle_experts": experts.idle_experts,
+    "starved_term": terms.starved_term,
     "unused": absence.unused,
     "dead": absence.dead,
     "dead_units": activations.dead_units,

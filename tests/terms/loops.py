@@ -17,6 +17,8 @@ from gradlight.events.reader import Run
 
 EVERY_STEP = {"signals": ["terms"], "every_n_steps": 1}
 DATA = torch.randn(3, 8, 4, generator=torch.Generator().manual_seed(1))  # updates, samples, features
+# Older releases of torch hide the node of an in-place operation on a view, so gradlight refuses every one.
+SEES_INTO_VIEWS = hasattr(torch.ones(2, requires_grad=True).clone()[:1].mul_(2)._base.grad_fn, "_wrapped_node")
 
 
 class Net(pl.LightningModule):

@@ -13,7 +13,18 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import gradlight as gl
-from tests.terms.loops import DATA, EVERY_STEP, Net, assert_true_numbers, gradients, state, tags_of, train, written
+from tests.terms.loops import (
+    DATA,
+    EVERY_STEP,
+    SEES_INTO_VIEWS,
+    Net,
+    assert_true_numbers,
+    gradients,
+    state,
+    tags_of,
+    train,
+    written,
+)
 from tests.training.harness import trainer
 
 
@@ -64,6 +75,8 @@ MODELS = {
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_plain_loop_that_accumulates(tmp_path, kind):
+    if "view" in kind and not SEES_INTO_VIEWS:
+        pytest.skip("this torch hides what changed a view")
     watched = state(net := train(Net(**MODELS[kind]), tmp_path, accumulate=2))
     assert watched == state(train(Net(**MODELS[kind]), accumulate=2))
     assert_true_numbers(tmp_path, lambda: Net(**MODELS[kind]), net.seen, tolerance=1e-4)

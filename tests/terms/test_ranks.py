@@ -13,7 +13,18 @@ from torch.utils.data import DataLoader
 
 import gradlight as gl
 from tests.ranks import on_ranks
-from tests.terms.loops import DATA, EVERY_STEP, Net, assert_true_numbers, state, train, why_not, written
+from tests.terms.loops import (
+    DATA,
+    EVERY_STEP,
+    SEES_INTO_VIEWS,
+    Net,
+    assert_true_numbers,
+    state,
+    train,
+    why_not,
+    written,
+)
+from tests.training import harness
 from tests.training.harness import trainer
 
 
@@ -73,6 +84,27 @@ def sharded(rank, folder):
     whole = Net()
     whole.load_state_dict({name: weight.full_tensor() for name, weight in net.state_dict().items()})
     return whole
+
+
+class Quarters(harness.Net):
+    def loss(self, outputs, targets):
+        return gl.terms(quarter=super().loss(outputs, targets) / 4, rest=super().loss(outputs, targets) * 3 / 4)
+
+
+def _micro_batches(rank, folder):
+    for name, layout in {"replicas": {"replicas": 2, "accumulate": 2}, "stages": {"stages": 2}}.items():
+        setup = harness.Setup(microbatches=2, epochs=1, **layout)
+        monitor = gl.GradientMonitor(signals="terms")
+        harness.trainer_for(setup, folder / name, monitor).fit(Quarters(setup), harness.loader(setup))
+
+
+@pytest.mark.skipif(not SEES_INTO_VIEWS, reason="the model changes a view in place")
+@pytest.mark.exhaustive
+def test_micro_batches_add_up_and_stages_are_refused(tmp_path):
+    on_ranks(2, _micro_batches, tmp_path)
+    curves = gl.read(tmp_path / "replicas")
+    assert curves["term_norm/quarter"][1] == pytest.approx(curves["overview/grad_norm"][1] / 4, rel=1e-5)
+    assert "in a pipeline" in why_not(tmp_path / "stages") and not written(tmp_path / "stages")
 
 
 DIFFERENT = "the ranks do not all pass the same terms"

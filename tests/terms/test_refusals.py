@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import gradlight as gl
 from gradlight.cli import report
 from gradlight.monitor.signals import terms
-from tests.terms.loops import DATA, Net, state, train, why_not, written
+from tests.terms.loops import DATA, SEES_INTO_VIEWS, Net, state, train, why_not, written
 
 
 class Overwrites(torch.autograd.Function):
@@ -87,7 +87,7 @@ CASES = {
     ),
     "overwrites": (lambda net, x: Overwrites.apply(net.body(x)), "the Function Overwrites"),
     "State": (counted, "the Function Counts"),
-    "State, on a view": (functools.partial(counted, view=True), "the Function Counts"),
+    "State, on a view": (functools.partial(counted, view=True), "the Function Counts" if SEES_INTO_VIEWS else "a view"),
     "a random rule": (lambda net, x: gl.rewrite(net.body(x), noisy), "the rule noisy"),
     "Clip": (lambda net, x: gl.rewrite(net.body(x), gl.rules.Clip(0.01)), "the rule Clip"),
     "a tensor's hook": (hooked(lambda y: y.register_hook(noisy)), "hook noisy"),
@@ -130,22 +130,30 @@ def test_one_refusal_withholds_the_whole_update(tmp_path):
     assert sorted(written(tmp_path)) == [0, 2]
 
 
-@pytest.mark.slow
-def test_compiled_code(tmp_path):
-    def compiled(net):
+@pytest.mark.parametrize("sum_too", [False, True])
+@pytest.mark.exhaustive
+def test_compiled_code_is_not_measured_and_its_graph_stays_whole(tmp_path, sum_too):
+    def run(folder):
         torch.compiler.reset()
-        return torch.compile(net.forward, backend="aot_eager", fullgraph=True)
-
-    def run(folder, whole):
-        net = Net(hooked(lambda y: y.register_hook(lambda grad: grad * 2)))
-        forward = compiled(net)
-        step = torch.compile(lambda x: {"all": gl.terms(**forward(x))}, backend="aot_eager", fullgraph=True)
-        net.forward = step if whole else forward
+        net = Net(lambda net, x: checkpoint(net.body, x, use_reentrant=False))
+        eager = net.forward
+        forward = (lambda x: {"all": gl.terms(**eager(x), off=0.0)}) if sum_too else eager
+        net.forward = torch.compile(forward, backend="aot_eager", fullgraph=True)
         return state(train(net, folder))
 
-    for whole in (False, True):
-        assert run(tmp_path / str(whole), whole) == run(None, whole) and not written(tmp_path / str(whole))
-        assert "torch.compile" in why_not(tmp_path / str(whole))
+    assert run(tmp_path) == run(None) and not written(tmp_path) and "torch.compile" in why_not(tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_a_hook_in_compiled_code_compiles_as_it_does_unwatched(tmp_path):
+    def run(folder):
+        torch.compiler.reset()
+        graphs = []
+        net = Net(hooked(lambda y: y.register_hook(lambda grad: grad * 2)))
+        net.forward = torch.compile(net.forward, backend=lambda graph, _: graphs.append(graph) or graph)
+        return state(train(net, folder, data=DATA.repeat(3, 1, 1), diagnose=False, every_n_steps=3)), len(graphs)
+
+    assert run(tmp_path) == run(None)
 
 
 def test_a_check_up_takes_much_memory_only_if_the_signal_was_chosen(tmp_path, monkeypatch):

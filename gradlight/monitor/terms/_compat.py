@@ -31,7 +31,7 @@ def node_hooks(node: Node) -> Iterator[Hooks]:
 
 
 def unwrapped_node(node: Node) -> Node:
-    """An in-place operation on a view hides its node inside a CopySlices."""
+    """An in-place operation on a view hides its node inside a CopySlices, which older releases cannot open."""
     return getattr(node, "_wrapped_node", None) or node
 
 

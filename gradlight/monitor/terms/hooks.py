@@ -12,7 +12,7 @@ from typing import Any, cast
 from torch import Tensor
 from torch.autograd.graph import Node, saved_tensors_hooks
 
-from gradlight.autograd._compat import in_backward
+from gradlight.autograd._compat import eager_only, in_backward
 from gradlight.autograd.walk import leaf_of
 from gradlight.monitor.terms._compat import Hooks, Storage, current_unpack_hook, node_hooks, storage_of, tensor_hooks
 
@@ -48,6 +48,7 @@ def note_storage(_: object = None) -> None:
 def _followed_by(kind: type, name: str, note: Callable[[Any], None]) -> Iterator[None]:
     original, inherited = getattr(kind, name), name not in vars(kind)
 
+    @eager_only
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)

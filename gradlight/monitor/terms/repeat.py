@@ -23,7 +23,7 @@ from gradlight.monitor.terms.hooks import emptied, hooks_of, is_own, retains_gra
 
 # With any other rule, the terms' gradients need not add up to the gradient of their sum.
 _LINEAR_RULES = (rules.Scale, rules.Reverse, rules.Stop)
-_TORCHS_OWN = ("torch::autograd::AccumulateGrad", "torch::autograd::CopySlices", "torch::autograd::CopyBackwards")
+_TORCHS_OWN = ("torch::autograd::AccumulateGrad", "torch::autograd::CopyBackwards")
 _ACROSS_RANKS = "the loss depends on send or recv, whose backward needs the other ranks"
 _BY_MODULE = {  # where an autograd Function is defined, and why it cannot run twice
     "gradlight.comm.": _ACROSS_RANKS,
@@ -74,6 +74,8 @@ class Repeater:
 def _check_code(node: Any) -> None:
     function = custom_function(node)
     if function is None:
+        if node.name().endswith("::CopySlices"):
+            raise Unrepeatable("this release of torch does not show what changed a view in place. A newer one does")
         if "::" in node.name() and node.name() not in _TORCHS_OWN:
             raise Unrepeatable(f"it is not known whether {node.name()} can run twice")
     elif function is RewriteFunction:
@@ -82,7 +84,7 @@ def _check_code(node: Any) -> None:
             raise Unrepeatable(f"the rule {name} may keep state, or treat a sum otherwise than its parts")
     elif (ddp := ddp_of(node)) is not None:
         if ddp.static_graph:
-            raise Unrepeatable("DDP with static_graph=True would take a term's backward pass for its first real one")
+            raise Unrepeatable("in its first update, DDP with static_graph=True takes any backward pass for its own")
     elif function not in (tap.TapFunction, StraightThroughFunction):
         path = f"{function.__module__}.{function.__name__}"
         unknown = f"it is not known whether the backward of the Function {function.__name__} can run twice"
