@@ -55,6 +55,7 @@ _TROUBLE = {
     "always_clipped",
     "slow_updates",
     "epsilon",
+    "starved_term",
 }
 _CONSEQUENCES = {
     "not_optimized": {"slow_updates", "no_update"},
