@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from gradlight.comm.ops import send as send
     from gradlight.comm.scope import cross_rank as cross_rank
     from gradlight.diagnosis import findings as findings
+    from gradlight.events.frame import read_frame as read_frame
     from gradlight.events.reader import read as read
     from gradlight.integrations.huggingface.callback import TransformersCallback as TransformersCallback
     from gradlight.integrations.lightning.guard import GradientGuard as GradientGuard
@@ -60,6 +61,7 @@ _HOMES = {
     "gradient_scale": "autograd.units",
     "include_dir": "autograd.cpp",
     "read": "events.reader",
+    "read_frame": "events.frame",
     "record": "autograd.record",
     "recv": "comm.ops",
     "replay": "integrations.replay",
