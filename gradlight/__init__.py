@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gradlight.autograd.state import State as State
     from gradlight.autograd.tap import Tap as Tap
     from gradlight.autograd.tap import tap as tap
+    from gradlight.autograd.terms import terms as terms
     from gradlight.autograd.units import gradient_scale as gradient_scale
     from gradlight.comm.errors import CommError as CommError
     from gradlight.comm.ops import exchange as exchange
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from gradlight.comm.ops import send as send
     from gradlight.comm.scope import cross_rank as cross_rank
     from gradlight.diagnosis import findings as findings
+    from gradlight.events.frame import read_frame as read_frame
     from gradlight.events.reader import read as read
     from gradlight.integrations.huggingface.callback import TransformersCallback as TransformersCallback
     from gradlight.integrations.lightning.guard import GradientGuard as GradientGuard
@@ -59,6 +61,7 @@ _HOMES = {
     "gradient_scale": "autograd.units",
     "include_dir": "autograd.cpp",
     "read": "events.reader",
+    "read_frame": "events.frame",
     "record": "autograd.record",
     "recv": "comm.ops",
     "replay": "integrations.replay",
@@ -68,6 +71,7 @@ _HOMES = {
     "straight_through": "autograd.rewrite",
     "summarize": "stats.tally",
     "tap": "autograd.tap",
+    "terms": "autograd.terms",
     "watch": "integrations.plain.watch",
 }
 
