@@ -25,9 +25,9 @@ class _Ready:
         return self.number > other.number
 
 
-def execution_order(loss: Tensor) -> dict[Node, list[Node]]:
+def execution_order(loss: Tensor | Node) -> dict[Node, list[Node]]:
     """Each node with those it passes gradients to, in the order that one device's engine runs them."""
-    root = loss.grad_fn or get_gradient_edge(loss).node
+    root = (loss.grad_fn or get_gradient_edge(loss).node) if isinstance(loss, Tensor) else loss
     edges: dict[Node, list[Node]] = {}
     stack = [root]
     while stack:

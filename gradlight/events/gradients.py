@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,16 @@ def merged_order(lists: list[list[str]]) -> list[str]:
                 added.setdefault(anchor, []).append(name)
         order = added.get(None, []) + [each for name in order for each in (name, *added.get(name, ()))]
     return order
+
+
+def module_of(name: str, groups: Container[str]) -> str:
+    return name if name in groups else name.rpartition(".")[0] or name
+
+
+def block_of(name: str, groups: Container[str]) -> str:
+    """Up to the first number in a parameter's name, as in `blocks.3`, or else its module."""
+    numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", name)
+    return numbered.group() if numbered else module_of(name, groups)
 
 
 class Gradients:
@@ -71,12 +82,10 @@ class Gradients:
         return any(name in self.counts for name in self.params) or any(f"tap_norm/{n}" in self._tags for n in self.taps)
 
     def module_of(self, name: str) -> str:
-        return name if name in self._groups else name.rpartition(".")[0] or name
+        return module_of(name, self._groups)
 
     def block_of(self, name: str) -> str:
-        """Up to the first number in a parameter's name, as in `blocks.3`, or else its module."""
-        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", name)
-        return numbered.group() if numbered else self.module_of(name)
+        return block_of(name, self._groups)
 
     def curve(self, tag: str) -> Curve:
         return self.run.curves(tag).get(tag, _EMPTY)

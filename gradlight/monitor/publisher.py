@@ -14,6 +14,7 @@ from gradlight.engine.engine import Engine
 from gradlight.engine.host_group import Part, PeerFailed, Whole
 from gradlight.monitor.sample import HostSample, Sample
 from gradlight.monitor.step_record import StepRecord
+from gradlight.monitor.terms import products
 from gradlight.stats.transfer import ASYNCHRONOUS
 
 SECONDS_AFTER_A_FAILURE = 2.0  # the other ranks may be gone, so nothing waits longer for them
@@ -48,11 +49,14 @@ class Publisher:
         return next(self._newest_first()).findings
 
     def _submit(self, make_part: Callable[[], Part], merge: Callable[[list[Part]], Whole]) -> "Future[Whole]":
+        return self._in_turn(lambda: self._host.combine(make_part, merge))
+
+    def _in_turn(self, collective: Callable[[], Whole]) -> "Future[Whole]":
         def job() -> Whole:
             if self._failure:  # every rank saw it in the same collective, so none makes another
                 raise PeerFailed(str(self._failure))
             try:
-                return self._host.combine(make_part, merge)
+                return collective()
             except Exception as error:
                 self._failure = error
                 raise
@@ -68,7 +72,10 @@ class Publisher:
         return lambda: sample.on_host(copy, off)
 
     def publish(self, sample: Sample, record: Callable[[list[HostSample]], Published]) -> None:
-        self._undelivered.append(self._submit(self._on_host(sample), record))
+        on_host = self._on_host(sample)
+        self._undelivered.append(
+            self._in_turn(lambda: products.combine(self._host, sample.term_gradients, on_host, record))
+        )
         if self._engine.loop.device.type not in ASYNCHRONOUS:
             self.deliver(wait=True)
 

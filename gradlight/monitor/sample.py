@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradlight.engine.layout import Layout
+from gradlight.monitor.terms.products import TermGradients
 from gradlight.stats.summary import Table
 from gradlight.stats.tally import Tally
 from gradlight.stats.transfer import HostCopy
@@ -39,6 +40,7 @@ class Sample:
     names: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     details: defaultdict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     peaks: dict[Peak, Tensor] = field(default_factory=dict)
+    term_gradients: TermGradients | None = None
 
     def raise_peak(self, family: str, name: str, values: Tensor) -> None:
         key, values = (family, name, values.numel()), values.float()
