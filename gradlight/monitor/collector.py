@@ -96,6 +96,7 @@ class StepCollector:
             self._call(signal, signal.on_gradient, self._step_in_a_pass(signal), name, true)
 
     def after_backward(self, loss: Tensor) -> None:
+        self._tell("after_backward")
         layout = self._loop.layout
         if layout.stage == layout.stages - 1 and layout.rank % layout.shards == 0:
             add = self._context.pending.tallies["loss"].add

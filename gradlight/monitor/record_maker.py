@@ -70,6 +70,9 @@ class RecordMaker:
             record = StepRecord(step, families, self._overview(whole) | chosen)
             self._write_record(record)
             self._note_silent_taps(whole)
+        for signal in self._signals.active(plan):
+            if isinstance(signal, BuiltInSignal):
+                self._engine.safety.call(part_name(signal), self._write_notes, step, signal, whole, ranks)
         if plan.checkup:
             self._engine.safety.call(CHECKUPS, self._write_checkup, step, progress, unasked, whole, ranks)
         return Published(record, self._live.update(judge=plan.checkup, record=record))
@@ -96,6 +99,10 @@ class RecordMaker:
         self._engine.events.write(encoding.event(record.step, encoded_scalars(record)))
         for histograms in encoded_histograms(record):
             self._engine.events.write(encoding.event(record.step, histograms), evidence=False)
+
+    def _write_notes(self, step: int, signal: BuiltInSignal, whole: HostSample, ranks: list[HostSample]) -> None:
+        for tag, content in signal.notes(whole, ranks).items():
+            self._engine.events.write(encoding.event(step, encoding.note(tag, content)), evidence=False)
 
     def _write_checkup(
         self, step: int, progress: Progress, scalars: dict[str, float], whole: HostSample, ranks: list[HostSample]

@@ -10,7 +10,6 @@ from gradlight.monitor.options import Options
 from gradlight.monitor.signal import Signal
 from gradlight.monitor.signals import SIGNALS
 from gradlight.monitor.signals.base import BuiltInSignal, Context
-from gradlight.monitor.signals.terms import Terms
 
 
 class SignalSet:
@@ -21,9 +20,9 @@ class SignalSet:
         self.chosen = [self._one(SIGNALS[each]) if isinstance(each, str) else each for each in options.signals]
         self.chosen += [self._one(kind) for each in tuple(self._made.values()) for kind in each.includes]
         for signal in self.chosen:
-            if isinstance(signal, Terms):
+            if isinstance(signal, BuiltInSignal):
                 signal.chosen = True
-        self.of_checkups = [self._one(kind) for kind in (*PROBES, Terms)] if options.diagnose else []
+        self.of_checkups = [self._one(kind) for kind in PROBES] if options.diagnose else []
         needed = [self._one(kind) for each in self.chosen if isinstance(each, BuiltInSignal) for kind in each.needs]
         self._of_samples = [*needed, *self.chosen, *([self._one(StrayGradients)] if options.diagnose else [])]
 

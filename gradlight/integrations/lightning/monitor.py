@@ -30,8 +30,8 @@ class GradientMonitor(EngineCallback):
         exclude: patterns for parameters and taps to leave out.
         every_n_steps: how often to sample. `None` follows the Trainer's `log_every_n_steps`.
         histogram_every_n_steps: `None` is ten times `every_n_steps`, and 0 is never.
-        signals: any of `updates`, `activations`, `attention`, `optimizer`, `ranks`, `noise_scale`, `underflow` and
-            `comm`, and instances of `gl.Signal`.
+        signals: any of `updates`, `activations`, `attention`, `optimizer`, `terms`, `fingerprints`, `ranks`,
+            `noise_scale`, `underflow` and `comm`, and instances of `gl.Signal`.
         group_by: patterns for modules whose parameters are shown as one, under the module's name.
         clipped_norm: whether to read the gradients a second time when they have been clipped.
         graph: whether to put the first backward pass in TensorBoard's Graphs tab.

@@ -13,10 +13,12 @@ from gradlight.monitor.signals.base import BuiltInSignal
 from gradlight.monitor.signals.fingerprints import Fingerprints
 from gradlight.monitor.signals.optimizer import AdamState
 from gradlight.monitor.signals.ranks import RankNorms
+from gradlight.monitor.signals.terms import Terms
 from gradlight.monitor.signals.units import Units
 from gradlight.monitor.signals.updates import Updates
 
 PROBES: tuple[type[BuiltInSignal], ...] = (
     *(Updates, AdamState, RankNorms, Units, Attention, Fingerprints),
     *(Parameters, Strays, StrayGradients, StaleGradients, EvalMode, Experts, Replicas, Layers, Losses),
+    Terms,
 )

@@ -48,6 +48,7 @@ class BuiltInSignal(Signal):
     needs: tuple[type["BuiltInSignal"], ...] = ()
     includes: tuple[type["BuiltInSignal"], ...] = ()
     families: tuple[str, ...] = ()
+    chosen = False  # whether the user asked for it, and not only a check-up
 
     def __init__(self, context: Context) -> None:
         self.context, self.loop, self.layout = context, context.engine.loop, context.engine.loop.layout
@@ -77,6 +78,9 @@ class BuiltInSignal(Signal):
     def on_scaled_gradient(self, name: str, grad: Tensor) -> None:
         """With a tap's gradient as it is, with no copy."""
 
+    def after_backward(self) -> None:
+        """After each pass that reached the optimizers' parameters."""
+
     def before_closure(self, parameters: list[Tensor]) -> None:
         """The user's closure is about to run inside a step, and the optimizer may move the weights first."""
 
@@ -95,6 +99,10 @@ class BuiltInSignal(Signal):
 
     def checkup(self, whole: HostSample, ranks: list[HostSample]) -> dict[str, Any]:
         """Its part of a check-up's note, as plain data. Runs where `scalars` does."""
+        return {}
+
+    def notes(self, whole: HostSample, ranks: list[HostSample]) -> dict[str, dict[str, Any]]:
+        """Notes of its own by their tags, for every update that it has measured. Runs where `scalars` does."""
         return {}
 
     def safely(self, function: Any, *arguments: Any) -> None:

@@ -47,7 +47,6 @@ class Terms(BuiltInSignal):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.chosen = False
         self._ledger, self._handles = Ledger(), contextlib.ExitStack()
         self._key = object()  # of the terms among a node's notes
 

@@ -15,6 +15,7 @@ from torch.autograd.graph import Node
 from gradlight import rules
 from gradlight.autograd import tap
 from gradlight.autograd._compat import custom_function
+from gradlight.autograd.listeners import listeners
 from gradlight.autograd.rewrite import RewriteFunction, StraightThroughFunction
 from gradlight.guard.buffers import Buffers
 from gradlight.guard.randomness import random_state, set_random_state
@@ -60,7 +61,7 @@ class Repeater:
         with contextlib.ExitStack() as stack:
             for table in self._hooks:
                 stack.enter_context(emptied(table))
-            for listener in tap.listeners:
+            for listener in listeners:
                 stack.callback(setattr, listener, "armed", listener.armed)
                 listener.armed = False
             if "recomputed" in storages:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def shard_offsets(tensor: Any) -> tuple[int, ...]:
@@ -16,7 +16,7 @@ def shard_offsets(tensor: Any) -> tuple[int, ...]:
 
 def outside_modes() -> contextlib.AbstractContextManager[Any]:
     """Hides operations from dispatch modes. Selective checkpointing counts them, and expects as many in its rerun."""
-    hidden: contextlib.AbstractContextManager[Any] = torch._C._DisableTorchDispatch()  # type: ignore[assignment,unused-ignore]
+    hidden: contextlib.AbstractContextManager[Any] = _disable_current_modes()
     return hidden
 
 
