@@ -45,8 +45,7 @@ class StepCollector:
 
     def begin_update(self, plan: Plan, signals: Sequence[Signal]) -> None:
         """A collector serves a second update if that one's forward pass came before the first was known to be over."""
-        self.plan, self._listeners = plan, {}
-        self._signals = [signal for signal in signals if not isinstance(signal, BuiltInSignal) or signal.applies]
+        self.plan, self._signals, self._listeners = plan, signals, {}
         for signal in self._overriding("hooks"):
             if id(signal) not in self._hooked:
                 self._hooked.add(id(signal))
@@ -188,7 +187,9 @@ class StepCollector:
     def _overriding(self, method: str) -> list[Any]:
         if method not in self._listeners:
             inherited, public = getattr(BuiltInSignal, method), hasattr(Signal, method)
-            able = (signal for signal in self._signals if public or isinstance(signal, BuiltInSignal))
+            able = (
+                signal for signal in self._signals if (signal.applies if isinstance(signal, BuiltInSignal) else public)
+            )
             self._listeners[method] = [signal for signal in able if getattr(type(signal), method) is not inherited]
         return self._listeners[method]
 

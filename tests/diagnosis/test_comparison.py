@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import importlib.util
 import json
 from collections import OrderedDict
 from pathlib import Path
@@ -35,6 +34,7 @@ from tests.diagnosis.pairs import (
     verdict,
 )
 from tests.integrations import loops, sharded_loops, test_sharding
+from tests.needs import installed
 from tests.ranks import as_under_torchrun, on_ranks
 from tests.training import harness, test_sharded
 
@@ -323,8 +323,7 @@ def _under_deepspeed(rank, folder):
 
 @pytest.mark.exhaustive
 def test_one_process_against_deepspeed(tmp_path):
-    if not importlib.util.find_spec("deepspeed"):
-        pytest.skip("needs DeepSpeed")
+    installed("deepspeed")
     loops.fabric(loops.Job(dataclasses.replace(test_sharding.ACCUMULATING, replicas=1), tmp_path / "one", {}))
     as_under_torchrun(2, _under_deepspeed, tmp_path)
     for stage in "23":

@@ -56,7 +56,7 @@ class BuiltInSignal(Signal):
 
     @property
     def applies(self) -> bool:
-        """If not, it hears of no moment in this update."""
+        """Asked when each kind of moment first comes in an update. If not, it does not hear of those moments."""
         return True
 
     def hooks(self) -> Hooks:
