@@ -114,7 +114,8 @@ def test_the_first_difference_is_marked_and_leads_to_its_step(tab, logs):
     badge, labels = tab.text("first difference"), dict(tab.step_labels())
     assert badge["x"] + badge["width"] / 2 == pytest.approx((labels[4] + labels[5]) / 2, abs=1)
     tab("#difference .card").click()
-    assert tab.choices["step"] == "5" and tab.choices["layer"].startswith(expected.layer)
+    assert expected.layer == "3"  # an activation, which has no row
+    assert (tab.choices["step"], tab.choices["layer"]) == ("5", "2.weight")
 
 
 def test_every_choice_is_in_the_url_and_back_undoes_it(tab, logs):

@@ -35,7 +35,7 @@ class Search:
             found = compare(first.run, second.run)
             answer = {key: getattr(found, key) for key in ("same", "step", "layer", "cause", "message")}
             if found.step is not None:
-                answer["place"] = evidence.of_difference(first.views, found.layer, found.step)
+                answer["place"] = evidence.of_difference(first.run, first.views, found.layer, found.step)
         except Exception as error:  # such as runs with nothing in common. No request is waiting to report it.
             answer = {"message": f"They cannot be compared: {error}"}
         self.answer, self._rested_at = answer, time.monotonic() + REST * (time.thread_time() - start)

@@ -74,7 +74,8 @@ class ModuleOutputs:
             if place not in self._makers:
                 self._walk_back(tensor.grad_fn)
             self._makers.setdefault(place, []).append(name)
-            tensor.register_hook(functools.partial(self._after_backward, name))
+            # Removed with the others, or a graph that outlives the run would keep the whole run alive.
+            self._hooks.enter_context(tensor.register_hook(functools.partial(self._after_backward, name)))
 
     def _walk_back(self, node: Any) -> None:
         """From a module's output to the outputs before it."""
