@@ -21,20 +21,6 @@ from benchmarks.turns import QUIET, take_turns
 WARM, NEVER = 60, 10**6  # the early check-ups, which come close together, are over after the warm-up
 
 
-class Block(nn.Module):
-    """The twelve parameters of a transformer's block, with little to compute."""
-
-    def __init__(self, width):
-        super().__init__()
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
-        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(4))
-
-    def forward(self, x):
-        for norm, first, second in zip(self.norms, self.layers[::2], self.layers[1::2], strict=True):
-            x = x + second(first(norm(x)).relu())
-        return x
-
-
 class Model(pl.LightningModule):
     def __init__(self, blocks, shape):
         super().__init__()
@@ -49,7 +35,7 @@ class Model(pl.LightningModule):
 
 
 def tiny_parameters():
-    return Model((Block(8) for _ in range(24)), (4, 8))
+    return Model((nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True) for _ in range(24)), (2, 4, 8))
 
 
 def stock_transformer():

@@ -110,25 +110,28 @@ class Scalars:
     def __init__(self, names: tuple[str, ...]) -> None:
         self.tags = names
         parts = [_value(tag, simple_value=0.0) for tag in names]
-        self._template = np.frombuffer(b"".join(parts), np.uint8)
-        ends = np.cumsum([len(part) for part in parts], dtype=np.int64)
-        self._places = (ends[:, None] + np.arange(-4, 0)).ravel()
+        self._template = b"".join(parts)
+        self._places = np.cumsum([len(part) for part in parts], dtype=np.int64) - 4
         self.size = len(self._template)
 
+    def _floats(self, data: bytearray) -> NDArray[np.float32]:
+        """A view of the float that begins at each byte."""
+        return np.ndarray(max(self.size - 3, 0), "<f4", data, strides=1)
+
     def encode(self, values: ArrayLike) -> bytes:
-        data = self._template.copy()
+        data = bytearray(self._template)
         with np.errstate(over="ignore"):
-            data[self._places] = np.asarray(values).astype("<f4").view(np.uint8)
-        return data.tobytes()
+            self._floats(data)[self._places] = np.asarray(values).astype("<f4")
+        return bytes(data)
 
     def decode(self, summary: memoryview) -> NDArray[np.float32] | None:
         """The values, if the summary begins with these scalars."""
         if len(summary) < self.size:
             return None
-        data = np.frombuffer(summary, np.uint8, self.size).copy()
-        values = data[self._places].view("<f4")
-        data[self._places] = 0
-        return values if np.array_equal(data, self._template) else None
+        floats = self._floats(data := bytearray(summary[: self.size]))
+        values = floats[self._places]
+        floats[self._places] = 0
+        return values if data == self._template else None
 
 
 scalars = functools.lru_cache(maxsize=16)(Scalars)

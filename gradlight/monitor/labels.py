@@ -56,5 +56,7 @@ class Labels:
 
     def shown(self, parameters: Sequence[Tensor]) -> list[str]:
         """The labels of these parameters in the model's order."""
-        wanted = set(self.of(parameters))
+        if (labels := self.of(parameters)) == self._order:
+            return list(labels)
+        wanted = set(labels)
         return [label for label in self._order if label in wanted]

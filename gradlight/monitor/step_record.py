@@ -10,6 +10,8 @@ from gradlight.monitor import histograms
 from gradlight.stats.columns import ABS_MAX, ABS_MEAN, COUNT, MEAN, NONFINITE, STD, ZEROS
 from gradlight.stats.summary import Floats, Summary, Table
 
+_SOURCES = np.array([COUNT, MEAN, STD, ABS_MEAN, ABS_MAX, ZEROS, NONFINITE])  # of each of `tags.STATISTICS`
+
 
 class StepRecord(Mapping[str, Summary]):
     """A sampled step: a mapping from the name of a parameter or tap to its gradient's `Summary`.
@@ -83,6 +85,9 @@ def _tags(family: str, names: tuple[str, ...]) -> tuple[str, ...]:
 def _statistics(table: Table[str]) -> Floats:
     """Columns in the order of `tags.STATISTICS`."""
     rows = table.rows
-    described = np.column_stack([table.norms, rows[:, [MEAN, STD, ABS_MEAN, ABS_MAX]]])
-    described[(rows[:, NONFINITE] > 0) & (rows[:, NONFINITE] == rows[:, COUNT])] = np.nan  # unknown, not zero
-    return np.column_stack([described, rows[:, ZEROS] / np.maximum(rows[:, COUNT], 1), rows[:, NONFINITE]])
+    columns = rows[:, _SOURCES]
+    columns[:, 0] = table.norms
+    columns[:, 5] /= np.maximum(rows[:, COUNT], 1)
+    if rows[:, NONFINITE].any():
+        columns[(rows[:, NONFINITE] > 0) & (rows[:, NONFINITE] == rows[:, COUNT]), :5] = np.nan  # unknown, not zero
+    return columns

@@ -352,7 +352,8 @@ def test_bad_options_are_refused_at_once(options):
 
 
 @pytest.mark.exhaustive
-def test_memory_is_flat(tmp_path):
+def test_memory_is_flat(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradlight.monitor.cadence._LEAST_CHECKUP_INTERVAL", 5)  # so that their history fills early
     marks = {}
 
     class Mark(pl.Callback):
