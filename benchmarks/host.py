@@ -4,7 +4,6 @@ The model's tensors are so small that its step is all Python and dispatch, as a 
 """
 
 import itertools
-import sys
 import tempfile
 import time
 
@@ -31,7 +30,7 @@ class Model(pl.LightningModule):
         return nn.functional.mse_loss(self.blocks(x), x.roll(1, -1))
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-4, fused=True)
+        return torch.optim.AdamW(self.parameters(), fused=True)
 
 
 def tiny_parameters():
@@ -56,34 +55,27 @@ def compare(title, folder, make_model, variants, steps):
 
         return fit
 
-    report(title, take_turns({name: loop(name) for name in variants}, WARM, block=10, clock=time.process_time))
-
-
-def main(folder, peers):
-    def with_peers(variants):
-        if peers:
-            variants["grad_norm + log_dict"] = [GradNorm()]
-        return variants
-
-    torch.set_num_threads(1)
-    variants = {
-        "no callback": [],
-        "not sampled": [monitor(NEVER)],
-        "sampled": [monitor(1)],
-        "with histograms": [monitor(1, 1)],
-        "the guard": [gl.GradientGuard()],
-    }
-    if run := peers and offline_wandb(folder):
-        variants["wandb.watch"] = [Watch(run)]
-    compare(
-        "CPU time of a step with 288 tiny parameters and 24 taps", folder, tiny_parameters, with_peers(variants), 200
+    report(
+        title, take_turns({name: loop(name) for name in variants}, WARM, block=10, clock=time.process_time, length=10)
     )
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    tiny, stock = "288 tiny parameters and 24 taps", "a small stock transformer"
+    variants = {"no callback": [], "not sampled": [monitor(NEVER)], "sampled": [monitor(1)]}
+    variants |= {"with histograms": [monitor(1, 1)], "the guard": [gl.GradientGuard()], "no callback, again": []}
+    compare(f"CPU time of a step with {tiny}", folder, tiny_parameters, variants, 200)
+    variants = {"no callback": [], "sampled": [monitor(1)], "grad_norm + log_dict": [GradNorm()]}
+    compare(f"CPU time of a step of {stock}", folder, stock_transformer, variants, 200)
+    variants = {"no callback": [], "grad_norm + log_dict": [GradNorm()]}
+    if run := offline_wandb(folder):
+        variants["wandb.watch"] = [Watch(run)]
+    compare(f"The peers, with {tiny}", folder, tiny_parameters, variants, 50)
     if run:
         run.finish()
-    variants = {"no callback": [], "sampled": [monitor(1)]}
-    compare("CPU time of a small stock transformer's step", folder, stock_transformer, with_peers(variants), 200)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(scratch, peers="--no-peers" not in sys.argv)
+        main(scratch)

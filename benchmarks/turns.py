@@ -1,4 +1,4 @@
-"""Several training loops in one process, taking one step each in turn."""
+"""Several training loops in one process, taking turns."""
 
 import itertools
 import logging
@@ -19,24 +19,28 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 class Turn(pl.Callback):
     """Times everything from one batch's start to the next. It must be the Trainer's first callback."""
 
-    def __init__(self, clock):
-        self._clock = clock
+    def __init__(self, clock, length):
+        self._clock, self._length = clock, length
         self.mine, self.following, self.seconds, self._began = threading.Semaphore(0), None, [], None
 
     def step(self):
         if self._began is not None:
             self.seconds.append(now(self._clock) - self._began)
-        self.following.mine.release()
-        self.mine.acquire()
+        if len(self.seconds) % self._length == 0:
+            self.following.mine.release()
+            self.mine.acquire()
         self._began = now(self._clock)
 
     def on_train_batch_start(self, *_):
         self.step()
 
 
-def take_turns(loops, skip, block, clock=time.perf_counter):
-    """`loops` maps a name to a function of a Turn. Returns mean seconds a step, for each block of steps."""
-    turns = {name: Turn(clock) for name in loops}
+def take_turns(loops, skip, block, clock=time.perf_counter, length=1):
+    """`loops` maps a name to a function of a Turn. Returns mean seconds a step, for each block of steps.
+
+    A turn lasts `length` steps. A short step needs several, or it would mostly time the refilling of the caches.
+    """
+    turns = {name: Turn(clock, length) for name in loops}
     for turn, following in itertools.pairwise([*turns.values(), next(iter(turns.values()))]):
         turn.following = following
 
