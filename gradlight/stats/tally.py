@@ -17,7 +17,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 # Launching a kernel takes longer than copying a small tensor. So one that is added alone, as a tap's gradient is, is
 # copied and waits for others to share a launch with.
-LARGEST_WAITING, MOST_WAITING = 1 << 15, 64
+LARGEST_WAITING, MOST_WAITING = 1 << 17, 32
 
 
 class Tally(Generic[Key]):

@@ -122,5 +122,5 @@ def test_small_tensors_share_launches_and_are_read_as_they_were_when_added():
     for count in range(200):
         tally.add([(count, value)], scale=1.0 + count % 2)
         value += 1
-    assert len(tally.tensors()) <= 8
+    assert len(tally.tensors()) <= 14
     assert [each.mean for each in tally.table().summaries().values()] == [n * (1 + n % 2) for n in range(200)]
