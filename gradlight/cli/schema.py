@@ -108,6 +108,7 @@ class Text:
 class Monitor:
     clipped_norm: bool
     graph: bool
+    diagnose: bool
     every_n_steps: int | None = _number(1)
     histogram_every_n_steps: int | None = _number(0)
 

@@ -55,6 +55,7 @@ def test_every_key_gets_the_same_short_error(shipped, key, value, rule):
     [
         ("compile", "no", False),
         ("callbacks.monitor.graph", "off", False),
+        ("callbacks.monitor.diagnose", "no", False),
         ("trainer.detect_anomaly", "no", False),
         ("trainer.max_steps", 1e4, 10_000),
         ("trainer.val_check_interval", 1.0, 1.0),
