@@ -11,6 +11,7 @@ from tensorboard.plugins.hparams import api_pb2, plugin_data_pb2
 
 from gradlight.diagnosis import diagnose
 from gradlight.events import encoding, tags
+from gradlight.events.folders import is_event_file
 from gradlight.events.gradients import Gradients
 from gradlight.events.reader import Run
 from gradlight.events.text import printable
@@ -53,7 +54,7 @@ def opening_event(hyperparameters: dict[str, Any]) -> bytes:
 def findings_event(folder: str) -> bytes:
     """Reads the run back, and puts its findings in the Text tab."""
     system, path = url_to_fs(folder)
-    files = (entry for entry in system.ls(path, detail=True) if "tfevents" in entry["name"])
+    files = (entry for entry in system.ls(path, detail=True) if is_event_file(entry["name"]))
     step, lines = 0, ["This run is large. See its findings with `gradlight report`, or in the Gradlight tab."]
     if sum(entry["size"] for entry in files) <= _MOST_BYTES_TO_REREAD:
         diagnosis = diagnose(gradients := Gradients(Run(folder)))

@@ -3,12 +3,9 @@
 import itertools
 import json
 import math
-import posixpath
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
-from typing import Any
 
 import yaml
 from fsspec.core import url_to_fs
@@ -19,6 +16,7 @@ from gradlight.diagnosis import diagnose
 from gradlight.diagnosis.base import Finding
 from gradlight.diagnosis.comparison.history import TRAINING_LOSSES
 from gradlight.events import encoding, fingerprints, tags
+from gradlight.events.folders import is_event_file, natural_order
 from gradlight.events.gradients import Gradients
 from gradlight.events.reader import Run
 from gradlight.events.text import listed, table
@@ -38,7 +36,7 @@ class Row:
 
 
 def report(root: str, folders: Sequence[str], ignore: Sequence[str], as_json: bool) -> list[Row]:
-    rows = [_row(root, folder, ignore) for folder in sorted(folders, key=_in_natural_order)]
+    rows = [_row(root, folder, ignore) for folder in sorted(folders, key=natural_order)]
     described = [row.overrides for row in rows if row.overrides or not row.problem]
     keys = dict.fromkeys(key for overrides in described for key in overrides)
     varying = [key for key in keys if len({overrides.get(key) for overrides in described}) > 1]
@@ -52,10 +50,6 @@ def report(root: str, folders: Sequence[str], ignore: Sequence[str], as_json: bo
         print(f"\n{sum(bool(row.findings) for row in rows)} of {len(rows)} runs have findings.", end=" ")
         print("`gradlight report` on one of them says more, and what was not checked.")
     return rows
-
-
-def _in_natural_order(folder: str) -> list[Any]:
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", folder))]
 
 
 def _cells(row: Row) -> list[str]:
@@ -118,7 +112,7 @@ def _overrides(root: str, folder: str) -> dict[str, str]:
             return {key: value for key, _, value in pairs}
     found: dict[str, str] = {}
     for name in sorted(system.ls(f"{path}/{folder}", detail=False)):
-        if "tfevents" in posixpath.basename(name) and system.isfile(name):
+        if is_event_file(name) and system.isfile(name):
             with system.open(name, "rb") as stream:
                 found |= _hyperparameters(
                     data for data, _ in itertools.islice(encoding.records(stream), _OPENING_EVENTS)

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -11,6 +12,11 @@ from fsspec.implementations.local import LocalFileSystem
 
 def is_event_file(path: str) -> bool:
     return "tfevents" in posixpath.basename(path)
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A key that sorts `version_9` before `version_10`."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def _local_files(root: str) -> Iterator[str]:

@@ -9,16 +9,11 @@ from gradlight.board.tab.differences import Search
 from gradlight.board.tab.maps import Map
 from gradlight.board.tab.overview import Snapshot
 from gradlight.events import tags
-from gradlight.events.folders import event_files
+from gradlight.events.folders import event_files, natural_order
 from gradlight.events.reader import Run
 
 READ_SECONDS = 1.0  # for one request, so that a huge run fills in while the page stays usable
 OPEN_RUNS = 3
-
-
-def _natural(text: str) -> list[str | int]:
-    """A key that sorts `version_9` before `version_10`."""
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", text))]
 
 
 def _last_begun(files: list[str]) -> int:
@@ -52,7 +47,7 @@ class Library:
             for inner, files in event_files(root, tags.FILE_SUFFIX).items():
                 name = posixpath.normpath(posixpath.join(prefix, inner))
                 folders[name], begun[name] = root if inner == "." else f"{root}/{inner}", _last_begun(files)
-        self._folders, names = folders, sorted(folders, key=_natural)
+        self._folders, names = folders, sorted(folders, key=natural_order)
         newest = max(reversed(names), key=lambda name: begun[name], default=None)
         return {"runs": names, "newest": newest, "logdir": ", ".join(path for _, path in self._roots)}
 
