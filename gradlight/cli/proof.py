@@ -26,7 +26,7 @@ from gradlight.engine.host_group import collect
 from gradlight.engine.layout import whole
 from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.patching import replaced
-from gradlight.integrations.lightning._compat import is_a
+from gradlight.integrations.kinds import is_a
 from gradlight.integrations.lightning.loop import host_group, layout_of
 
 # These depend on how the batch is split, by design, so both runs put them in eval mode.

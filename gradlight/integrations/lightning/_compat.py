@@ -9,8 +9,6 @@ import lightning.pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy
 from lightning_utilities.core import rank_zero
 
-from gradlight.integrations.kinds import is_a as is_a
-
 if TYPE_CHECKING:
     Callback = pl.Callback
 else:

@@ -9,7 +9,8 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.loggers import Logger
 
-from gradlight.integrations.lightning._compat import is_a, logs_hyperparameters
+from gradlight.integrations.kinds import is_a
+from gradlight.integrations.lightning._compat import logs_hyperparameters
 
 log = logging.getLogger(__name__)
 

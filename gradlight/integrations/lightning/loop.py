@@ -13,9 +13,9 @@ from gradlight.engine._compat import step_hook_count
 from gradlight.engine.host_group import HostGroup
 from gradlight.engine.layout import Layout
 from gradlight.engine.loop import Loop
-from gradlight.integrations.kinds import Unsupported
+from gradlight.integrations.kinds import Unsupported, is_a
 from gradlight.integrations.lightning import destination
-from gradlight.integrations.lightning._compat import collective_timeout, is_a, logger_step, overrule_minimum_length
+from gradlight.integrations.lightning._compat import collective_timeout, logger_step, overrule_minimum_length
 from gradlight.integrations.lightning.units import scaler_of
 from gradlight.integrations.sharding import layout_in_pieces
 from gradlight.integrations.sharding.zero import ZeroPieces

@@ -19,11 +19,11 @@ from gradlight.comm.scope import Scope
 from gradlight.engine._compat import share_overflow
 from gradlight.engine.host_group import gloo_group
 from gradlight.engine.patching import replaced
+from gradlight.integrations.kinds import is_a
 from gradlight.integrations.lightning._compat import (
     accumulating,
     batch_index,
     forks,
-    is_a,
     module_versions,
     use_ddp_group,
     versioned,
