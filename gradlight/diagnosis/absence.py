@@ -108,9 +108,8 @@ def dead(sampled: Sampled) -> list[Finding]:
     ):
         return []
     rates = sampled.checkups.grid("params", "lr").values
-    if (
-        rates.size and (rates <= 0).all() and (rates == 0).any()
-    ):  # a layer that starts at zero has had no chance to move
+    # With every learning rate at zero, a layer that starts at zero has had no chance to move.
+    if rates.size and (rates <= 0).all() and (rates == 0).any():
         return []
     since, late = _silences(steps, (values != 0) & (values != MISSING), values == 0)
     flags = late | ((since == 0) & ((values == 0).sum(0) >= LEAST_STEPS))

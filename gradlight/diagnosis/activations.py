@@ -20,7 +20,8 @@ LEAST_CHANCES = 64  # values that a unit must have given before it is called dea
 
 
 def _where_seen(check: Callable[[Sampled, Checkups], list[Finding]]) -> Callable[[Sampled], list[Finding]]:
-    """What is found outside a model's compiled parts counts. Finding nothing there does not."""
+    """A finding stands even if part of the forward pass was hidden, as by torch.compile. With none, the kind is then
+    reported as not checked."""
 
     def checked(sampled: Sampled) -> list[Finding]:
         checkups = sampled.need("forward")

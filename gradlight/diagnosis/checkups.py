@@ -13,7 +13,7 @@ FRESH_TAIL = 1.25  # see `look_fresh`
 
 
 class Checkups:
-    """Those of a run whose weights have become NaN for good end there, as all that follows is a consequence."""
+    """If the weights have become NaN for good, the check-ups from there on are left out: they show only its effects."""
 
     def __init__(self, run: Run) -> None:
         found = run.checkups()

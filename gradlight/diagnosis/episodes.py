@@ -71,9 +71,8 @@ def _origin(sampled: Sampled, step: int, incident: dict[str, Any] | None) -> tup
     if inputs := spoiled("inputs", "rms"):
         return "The loss has", inputs[:1], f"It was already in the input of {listed(inputs[:1])}."
     losses = dict(zip(*(column.tolist() for column in sampled.gradients.curve(tags.LOSS)), strict=True))
-    if kind == "nonfinite_loss" or not math.isfinite(
-        losses.get(step, 0)
-    ):  # every gradient has it, and none is to blame
+    # If the loss has it, so does every gradient, and none of them is to blame.
+    if kind == "nonfinite_loss" or not math.isfinite(losses.get(step, 0)):
         layers = spoiled("layers", "size")[:1]
         return (
             "The loss has",

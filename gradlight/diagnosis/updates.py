@@ -17,7 +17,7 @@ NEGLIGIBLE = 1e-4  # of the model's root-mean-square gradient. Below it lie the 
 RUNAWAY = [(0.25, {"weights": 5, "activations": 300, "loss": 10}), (0.5, {"weights": 4, "activations": 150, "loss": 5})]
 RUNAWAY_FROM_PRETRAINED = 0.025, {"activations": 10}
 SLOW_RATIO = {"untrained": 2e-4, "unknown": 2e-6}
-# The updates that a run gets to leave a plateau. With updates that many times smaller, it gets fewer.
+# How long a run gets to leave a plateau, as pairs (N, K): after N updates, those K times below SLOW_RATIO are too slow.
 PATIENCE = {"training": [(1000, 1), (200, 2), (50, 100)], "ended": [(75, 1), (50, 100)]}
 FLAT = 0.9  # of the first loss
 EPSILON_SHARE = 0.9

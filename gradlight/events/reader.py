@@ -284,10 +284,9 @@ class RecentRun(Run):
         file.histograms.clear()
         if file.offset % self._points == 0:
             self._scalars.keep_latest(self._points)
-            passing = [note for note in file.notes if note[0] in (tags.INCIDENT, tags.WIDE)]
-            file.notes = [note for note in file.notes if note[0] not in (tags.INCIDENT, tags.WIDE)] + passing[
-                -self._points :
-            ]
+            frequent = [note for note in file.notes if note[0] in (tags.INCIDENT, tags.WIDE)]
+            others = [note for note in file.notes if note[0] not in (tags.INCIDENT, tags.WIDE)]
+            file.notes = others + frequent[-self._points :]
 
 
 def read(run: str | os.PathLike[str], *, histograms: bool = False) -> dict[str, Curve]:

@@ -141,7 +141,8 @@ class ScalarStore:
             self._mixed.widths.append(len(numbers) // 4)
             return
         block.add(self._serial, file, step, values)
-        # A layout is slow to make, so one that other blocks have pushed out is made again ever more rarely.
+        # A layout decodes this block's events at once, but is slow to make. If other blocks have pushed it out of the
+        # cache, it is made again only when the block's length is a power of two.
         if numbers not in self._layouts and len(block.steps).bit_count() == 1:
             names = list(self.tags)
             layout = encoding.scalars(tuple(names[number] for number in block.numbers))

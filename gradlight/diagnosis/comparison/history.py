@@ -19,7 +19,7 @@ _FAMILIES = {"data": "input", "outputs": "act", "output_gradients": "tap", "grad
 _STEPS_AT_A_TIME = 512
 _WEIGHTS_ERROR = 5e-7  # float32's, relative to a weight. It limits how well the change of that weight is known.
 # The `updates` signal measures a change whole only in a model, or else a parameter, of at most this many elements.
-# Past that it samples, and another layout takes other elements.
+# Past that it samples, and another layout takes other elements. These are its `BUDGET` and `LEAST`.
 _WHOLE_MODEL, _WHOLE_PARAMETER = 1 << 21, 1 << 10
 
 

@@ -34,7 +34,11 @@ def default_tolerance(dtypes: Iterable[str]) -> float:
 
 
 class Rounding:
-    """Beyond a tolerance that the user chose, and that is not `automatic`, only slow growth is allowed for."""
+    """Follows how far two runs have drifted apart, and sets the limits for the next step from that.
+
+    Args:
+        automatic: whether the tolerance is the default. If the user chose it, no jump is put down to a kink.
+    """
 
     def __init__(self, tolerance: float, automatic: bool) -> None:
         self.tolerance, self._automatic = tolerance, automatic
@@ -52,7 +56,7 @@ class Rounding:
         return _LOSS * self._floor
 
     def suppose_some(self) -> None:
-        """For updates that were not compared, and may have been rounded differently."""
+        """Assumes one update's worth of drift, where the runs may have rounded differently without that being seen."""
         self._floor = self.tolerance
         self.add_drift(_ONE_STEP * self.tolerance)
 
@@ -60,7 +64,10 @@ class Rounding:
         self._drifts[-1] = max(self._drifts[-1], distance)
 
     def limits(self, updates: int, within_step: float = 0.0) -> Limits:
-        """For the update that comes this many after the last one compared, whose earlier parts were so far apart."""
+        """For a step that comes `updates` after the last one compared.
+
+        `within_step` is how far apart that step's gradients are, if it is the optimizer's update that is judged.
+        """
         drift, growth = max(self._drifts), JUMP * updates**2
         smooth = max(self._floor, growth * drift)
         kink = min(_KINK * math.sqrt(self._exposure + drift * updates + within_step), _LARGEST_KINK)
@@ -68,7 +75,7 @@ class Rounding:
         return Limits(smooth, max(smooth, kink) if self._automatic else smooth, loss)
 
     def accept(self, found: dict[tuple[str, str], Distances], updates: int) -> None:
-        """These distances were rounding."""
+        """For a step at which the runs agree: its distances become the latest drift."""
         drift = 0.0
         for (kind, source), each in found.items():
             if kind == "gradients":
@@ -76,7 +83,7 @@ class Rounding:
                 drift = max(drift, largest / (_STATISTICS_SHOW if source == "statistics" else 1))
             elif kind == "loss":
                 self._losses.append(float(each.relative.max()))
-        if not drift and not self._exposure:  # what was supposed has not come true
+        if not drift and not self._exposure:  # the gradients still agree to the bit, so drop any drift that was assumed
             self._drifts.clear()
         self._drifts.append(drift)
         self._exposure += drift * updates

@@ -36,7 +36,7 @@ def percent(share: float) -> str:
 
 @dataclass
 class Step:
-    """Making one tells `rounding` what this update's weights and forward pass show of it.
+    """Constructing it also updates `rounding`, with the drift that this update's weights and forward pass show.
 
     Attributes:
         previous: the last step that was compared, or the one before the later run began.
@@ -57,7 +57,7 @@ class Step:
         self.limits = rounding.limits(updates)
         weights = max((float(each.relative[each.main].max()) for each in self.of("weights")), default=0.0)
         self.weights_differ = weights > self.limits.kinked or (rounding.exact and bool(self.tensors("weights")))
-        if not self.weights_differ:  # what rounding has done to them shows in all that follows
+        if not self.weights_differ:  # weights that rounding has moved apart raise the limits for the rest of the step
             rounding.add_drift(weights)
         if not self.earlier and not (self.of("outputs") and all(each.exact for each in self.of("outputs"))):
             rounding.suppose_some()
@@ -92,8 +92,8 @@ class Step:
 
     @property
     def differs(self) -> bool:
-        """Data, weights and the gradients inside the model count only by what they bring about, as padding or the
-        lack of a batch dimension make them depend on the layout."""
+        """Other data, weights or output gradients do not count by themselves, only through the loss, the gradients
+        or the update. Padding, or a tensor with no batch dimension, can make them differ between equivalent runs."""
         limits, other_data = self.limits, bool(self.tensors("data"))
         if other_data and self.largest("gradients") > self.rounding.tolerance:
             return True

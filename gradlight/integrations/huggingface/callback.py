@@ -65,7 +65,7 @@ class TransformersCallback(TrainerCallback):
         return self._run.incidents if self._run else self._results[2]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._close(KeyboardInterrupt())  # an earlier `train` may have been interrupted where nothing noticed
+        self._close(KeyboardInterrupt())  # closes, as a failed run, an earlier `train` that ended without on_train_end
         trainer, logdir = _calling_trainer(), self._logdir or f"{args.output_dir}/gradlight"
         self._checkpoints = checkpoint_folder(trainer)
         if self._checkpoints != args.output_dir:  # a search may run each trial with a copy of this callback

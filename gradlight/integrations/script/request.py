@@ -13,10 +13,12 @@ from gradlight.integrations.kinds import Unsupported
 
 @dataclass
 class Request:
-    """Attributes:
-    options: the monitor's.
-    folders: those that runs have been written to.
-    given_up: whether a loop of the script's own is no longer looked for.
+    """The command's options, and what has come of them so far.
+
+    Attributes:
+        options: the monitor's.
+        folders: those that runs have been written to.
+        given_up: whether a loop of the script's own is no longer looked for.
     """
 
     logdir: str
