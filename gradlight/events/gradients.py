@@ -57,6 +57,7 @@ class Gradients:
         self.stages: dict[str, int] = manifests[-1]["stages"] if manifests else {}
         self.loss_scaling = any(manifest["loss_scaling"] for manifest in manifests)
         self.ignored: list[str] = manifests[-1].get("ignore", []) if manifests else []
+        self.counts_from: int = manifests[-1].get("counts_from", 0) if manifests else 0  # the first update's step
         self.counts = {name: count for manifest in manifests for name, count in manifest["counts"].items()}
         self.params, self.taps = (merged_order([m[kind] for m in manifests]) for kind in ("params", "taps"))
         self._groups = {name for manifest in manifests for name in manifest["groups"]}

@@ -175,6 +175,7 @@ class RecordMaker:
             "stages": stages,
             "counts": dict(zip(grads.keys, map(int, grads.rows[:, COUNT]), strict=True)),
             "loss_scaling": self._engine.loop.scaler is not None,
+            "counts_from": self._engine.loop.counts_from,
             "families": families,
             "ignore": self._ignore,
         }

@@ -1,5 +1,6 @@
 """Collects summaries on the tensors' devices, and brings them to the host together."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
@@ -18,6 +19,7 @@ Name = TypeVar("Name", bound=Hashable)
 # Launching a kernel takes longer than copying a small tensor. So one that is added alone, as a tap's gradient is, is
 # copied and waits for others to share a launch with.
 LARGEST_WAITING, MOST_WAITING = 1 << 17, 32
+_adding = threading.RLock()  # DataParallel runs forward, and torch runs backward, on a thread for each device
 
 
 class Tally(Generic[Key]):
@@ -34,16 +36,19 @@ class Tally(Generic[Key]):
 
     def add(self, items: Iterable[tuple[Key, Tensor]], *, scale: float | Tensor = 1.0, histogram: bool = False) -> None:
         """Takes the tensors' values as they are now, multiplied by `scale`, which is positive."""
-        first, keys, tensors = len(self._keys), [], []
+        keys, tensors = [], []
         for key, tensor in items:
             keys.append(key)
             tensors.append(tensor)
-        if len(tensors) == 1 and is_plain(only := tensors[0]) and only.numel() <= LARGEST_WAITING:
-            self._waiting.append((first, (only.detach() if only.requires_grad else only).clone(), (scale, histogram)))
-        elif tensors:
-            self._launch(np.arange(first, first + len(keys)), tensors, scale, histogram)
-        self._keys += keys
-        self._launch_waiting(least=MOST_WAITING)
+        with _adding:
+            first = len(self._keys)
+            if len(tensors) == 1 and is_plain(only := tensors[0]) and only.numel() <= LARGEST_WAITING:
+                copy = (only.detach() if only.requires_grad else only).clone()
+                self._waiting.append((first, copy, (scale, histogram)))
+            elif tensors:
+                self._launch(np.arange(first, first + len(keys)), tensors, scale, histogram)
+            self._keys += keys
+            self._launch_waiting(least=MOST_WAITING)
 
     def _launch(self, places: Ints, tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> None:
         self._launches += [(places[chosen], launch) for chosen, launch in launches(tensors, scale, histogram)]
@@ -59,12 +64,13 @@ class Tally(Generic[Key]):
             self._launch(np.array(list(group)), list(group.values()), *options)
 
     def extend(self, other: "Tally[Key]") -> None:
-        first = len(self._keys)
-        self._keys += other._keys
-        self._launches += [(first + places, launch) for places, launch in other._launches]
-        self._waiting += [(first + place, tensor, options) for place, tensor, options in other._waiting]
-        self._dropped |= other._dropped
-        self._launch_waiting(least=MOST_WAITING)
+        with _adding:
+            first = len(self._keys)
+            self._keys += other._keys
+            self._launches += [(first + places, launch) for places, launch in other._launches]
+            self._waiting += [(first + place, tensor, options) for place, tensor, options in other._waiting]
+            self._dropped |= other._dropped
+            self._launch_waiting(least=MOST_WAITING)
 
     def without(self, key: Key) -> "Tally[Key]":
         """Leaves this key's row out of the table."""

@@ -337,7 +337,8 @@ def test_a_trainer_that_counts_from_one_against_a_loop_that_counts_from_zero(tmp
     loops.fabric(loops.Job(setup, tmp_path / "zero", {}))
     loops.transformers(loops.Job(setup, tmp_path / "one", {}))
     loops.transformers(loops.Job(setup, tmp_path / "decayed", {}, decay=0.5))
-    assert verdict(tmp_path / "zero", tmp_path / "one") == "same"
+    loops.transformers(loops.Job(setup, tmp_path / "bare", {"diagnose": False}))
+    assert verdict(tmp_path / "zero", tmp_path / "one") == verdict(tmp_path / "zero", tmp_path / "bare") == "same"
     assert verdict(tmp_path / "zero", tmp_path / "decayed") == (1, "update", "first")
     assert verdict(tmp_path / "decayed", tmp_path / "zero") == (2, "update", "first")
 

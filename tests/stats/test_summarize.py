@@ -1,5 +1,6 @@
 import logging
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -124,3 +125,16 @@ def test_small_tensors_share_launches_and_are_read_as_they_were_when_added():
         value += 1
     assert len(tally.tensors()) <= 14
     assert [each.mean for each in tally.table().summaries().values()] == [n * (1 + n % 2) for n in range(200)]
+
+
+def test_threads_may_add_to_one_tally():
+    tally = Tally()
+
+    def add(value):
+        for count in range(300):
+            tally.add([(value, torch.full([200_000 if count % 10 == 0 else 5000], value))])
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(add, [1.0, 128.0]))
+    means = {key: each.mean for key, each in tally.table().summaries().items()}
+    assert means == pytest.approx({1.0: 1, 128.0: 128}, rel=1e-9)

@@ -60,7 +60,7 @@ class History:
         if not self.gradients:
             raise ValueError(f"{run.folder} has event files, but no gradlight data.")
         standing = fingerprints.standing(run)
-        self.counts_from: int = next((content["counts_from"] for content in standing.values()), 0)
+        self.counts_from = self.gradients.counts_from
         self.notes = {step - self.counts_from: content for step, content in standing.items()}
         self._sampled = self.gradients.steps - self.counts_from
         self.steps: Steps = np.union1d(self._sampled, np.array(list(self.notes), np.int64))

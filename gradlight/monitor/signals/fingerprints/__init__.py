@@ -47,6 +47,7 @@ class _Folds:
 
     kinds: defaultdict[str, dict[str, _Fold]] = field(default_factory=lambda: defaultdict(dict))
     norms: defaultdict[str, Tally[str]] = field(default_factory=lambda: defaultdict(Tally))
+    scale: float | Tensor | None = None  # to true units; gradients that share this can share a launch
 
     def add(self, kind: str, name: str, new: _Fold) -> None:
         if old := self.kinds[kind].pop(name, None):
@@ -101,7 +102,9 @@ class Fingerprints(BuiltInSignal):
     def _on_output_gradient(self, name: str, grad: Tensor) -> None:
         if self.context.engine.in_backward or not backward_is_partial():  # not a gradient penalty's pass
             with torch.no_grad(), outside_modes():
-                scale = unscale(self.loop.scaler) / self.layout.replicas
+                if self._pending.scale is None:
+                    self._pending.scale = unscale(self.loop.scaler) / self.layout.replicas
+                scale = self._pending.scale
                 self._add_of_pass("output_gradients", name, grad, _times(projections.fold_features(grad), scale), scale)
 
     def _add_of_pass(self, kind: str, name: str, tensor: Tensor, folded: Tensor, scale: float | Tensor = 1.0) -> None:
