@@ -57,9 +57,10 @@ def share_overflow(
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In a few kernel launches, however many tensors there are."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    """In a few kernel launches for each dtype. Given a mix, as BatchNorm's buffers are, CUDA copies one by one."""
+    for dtype in dict.fromkeys(source.dtype for source in sources):
+        places = [place for place, source in enumerate(sources) if source.dtype is dtype]
+        torch._foreach_copy_([targets[place] for place in places], [sources[place] for place in places])
 
 
 def largest_values(tensors: list[Tensor]) -> Tensor:
