@@ -43,7 +43,7 @@ class AdamState(BuiltInSignal):
                     count, beta = state["step"], float(group["betas"][1])
                     grad, moment = parts
                     if isinstance(count, Tensor) and not count.is_cpu:  # a fused optimizer's stays on its device
-                        moment, correction = moment / (1 - beta**count), 1.0
+                        moment, correction = moment / (1 - beta ** count.clamp(min=1)), 1.0
                     else:
                         correction = 1 - beta ** max(float(count), 1)
                     rows.append((self.context.labels[parameter], grad, moment, correction, group["eps"] ** 2))
