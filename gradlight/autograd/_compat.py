@@ -88,6 +88,11 @@ def backward_is_partial() -> bool:
     return not torch.autograd._is_checkpoint_valid()
 
 
+def will_run(node: Node) -> bool:
+    """Inside a backward pass: False for a node that its `inputs` leave out."""
+    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined,unused-ignore]
+
+
 def inside_transform(tensor: Tensor) -> bool:
     """Whether the tensor is a stand-in of torch.func or of a batched backward, with no values to read."""
     functorch = torch._C._functorch
@@ -190,8 +195,8 @@ class PassiveMode(TorchDispatchMode):
         """Does nothing inside another mode, whose end would remove this one in its own place."""
         if not torch._C._len_torch_dispatch_stack():
             _python_dispatch._push_mode(self)
-            self._run_backward = vars(torch.autograd)["_engine_run_backward"]
-            vars(torch.autograd)["_engine_run_backward"] = self._backward_unseen
+            self._run_backward = vars(torch.autograd)[BACKWARD_ENTRY]
+            vars(torch.autograd)[BACKWARD_ENTRY] = self._backward_unseen
 
     def _backward_unseen(self, *args: Any, **kwargs: Any) -> Any:
         """Under any mode, some derivatives take another route and round differently. So this one steps aside for a
@@ -205,8 +210,8 @@ class PassiveMode(TorchDispatchMode):
             self.start()
 
     def stop(self) -> None:
-        if vars(torch.autograd)["_engine_run_backward"] == self._backward_unseen:
-            vars(torch.autograd)["_engine_run_backward"] = self._run_backward
+        if vars(torch.autograd)[BACKWARD_ENTRY] == self._backward_unseen:
+            vars(torch.autograd)[BACKWARD_ENTRY] = self._run_backward
         above: list[Any] = []
         while self in _python_dispatch._get_current_dispatch_mode_stack():
             above.append(_python_dispatch._pop_mode())

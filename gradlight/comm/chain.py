@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradlight.comm._compat import graph_is_retained, will_run
+from gradlight.autograd._compat import will_run
+from gradlight.comm._compat import graph_is_retained
 from gradlight.comm.errors import Call, CommError
 from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, MessageId, Outgoing
 from gradlight.comm.transfer import Route

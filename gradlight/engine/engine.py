@@ -170,11 +170,11 @@ class Engine:
 
     def _hook_the_loop(self) -> None:
         loop = self.loop
-        if not self._hooked and not loop.reports_backward:
-            self._hooks.enter_context(intercepted_backward(self._around_backward))
-        if not self._hooked and loop.layout.pieces:
-            self._hooks.enter_context(loop.layout.pieces.hooks())
         if not self._hooked:
+            if not loop.reports_backward:
+                self._hooks.enter_context(intercepted_backward(self._around_backward))
+            if loop.layout.pieces:
+                self._hooks.enter_context(loop.layout.pieces.hooks())
             self._hooks.enter_context(hooks_hidden_from_torchscript())
             self._step_hooks = self._hooks.enter_context(
                 StepHooks(loop.scaler, self._enter_step, self._before_update, self._leave_step)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradlight.engine._compat import second_moment_parts
-from gradlight.engine.layout import local
+from gradlight.engine.layout import is_distributed, local
 from gradlight.engine.optimizers import with_inner_optimizers
 from gradlight.events import tags
 from gradlight.monitor.sample import HostSample
@@ -87,7 +87,7 @@ class AdamState(BuiltInSignal):
 
 def _is_whole_moment(moment: Any, parameter: Tensor) -> bool:
     """False for the factored and the quantized moments of Adam's relatives."""
-    if type(moment) is not Tensor and not hasattr(moment, "placements"):
+    if type(moment) is not Tensor and not is_distributed(moment):
         return False
     dense = parameter.grad is not None and parameter.grad.layout is torch.strided
     return dense and bool(moment.shape == parameter.shape and moment.is_floating_point())

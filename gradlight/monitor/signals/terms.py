@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from gradlight.autograd._compat import backward_is_partial, eager_only, inside_transform, running_node
+from gradlight.autograd._compat import backward_is_partial, eager_only, inside_transform, running_node, will_run
 from gradlight.autograd.terms import listeners
 from gradlight.autograd.walk import execution_order, leaf_of
 from gradlight.engine.optimizers import parameters_of
@@ -23,7 +23,6 @@ from gradlight.events.gradients import block_of
 from gradlight.monitor.labels import HIDDEN
 from gradlight.monitor.sample import HostSample
 from gradlight.monitor.signals.base import BuiltInSignal, Context, Hooks, section, trainable
-from gradlight.monitor.terms._compat import will_run
 from gradlight.monitor.terms.hooks import note_storage, notes_of, noting_hooks
 from gradlight.monitor.terms.ledger import Ledger, length_of
 from gradlight.monitor.terms.numbers import TermNumbers

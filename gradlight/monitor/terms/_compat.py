@@ -13,11 +13,6 @@ Hooks = dict[int, Callable[..., Any]]  # torch's own table, so a change to it ta
 Storage = Literal["kept", "recomputed", "unknown"]
 
 
-def will_run(node: Node) -> bool:
-    """Inside a backward pass: False for a node that its `inputs` leave out."""
-    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined,unused-ignore]
-
-
 def tensor_hooks(tensor: Tensor) -> Hooks:
     return tensor._backward_hooks or {}
 
