@@ -67,4 +67,7 @@ class Signal:
         """An optimizer is about to use its gradients, which have been clipped."""
 
     def after_update(self, step: Step) -> None:
-        """It has updated the weights. A step that a scaler or the guard leaves out has neither call."""
+        """It has updated the weights. A step that a scaler or the guard leaves out has neither call.
+
+        The exception is a fused optimizer, which may leave a step out by itself, after it has been called.
+        """
