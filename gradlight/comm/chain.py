@@ -64,8 +64,8 @@ class Link:
 
 
 class Chain:
-    root: Tensor  # the first token and the newest, once there is a link
-    token: Tensor
+    root: Tensor  # the first token, once there is a link
+    token: Tensor  # the newest
 
     def __init__(self, route: Route) -> None:
         self.route = route

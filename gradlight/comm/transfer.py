@@ -52,6 +52,7 @@ class _Pair:
 
     @property
     def last_batch(self) -> bool:
+        """Whether both ranks have other peers and all their messages match, so that these move with the others'."""
         mine, theirs = self.mine, self.theirs
         if not (mine.busy and theirs.busy):
             return False

@@ -24,7 +24,7 @@ READING = "the reading of gradients"
 
 
 class _Names(dict[Tensor, str]):
-    """They are looked up when first needed. Between two steps, FSDP2 may hold other parameters in their places."""
+    """Parameters' names, looked up when first needed, as FSDP2 may swap the parameters between two steps."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop

@@ -40,7 +40,7 @@ class HostGroup:
         self.rank, self.size = rank, size
         self.group: Any = gloo_group(timeout) if size > 1 else None
         self.broken = False  # whether a rank has called `fail_next_numbers`
-        self._farewell: Any = None
+        self._farewell: Any = None  # the collective that `fail_next_numbers` began, and `close` waits for
 
     def combine(self, make_part: Callable[[], Part], merge: Callable[[list[Part]], Whole]) -> Whole:
         """Rank 0 merges every rank's part, and all get the result."""

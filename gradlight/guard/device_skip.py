@@ -34,7 +34,7 @@ def _makes_momentum(optimizer: Optimizer) -> bool:
 
 
 def _nonfinite_counts(tally: Tally[str]) -> list[Tensor]:
-    """From its rows of statistics. Its other tensors are for histograms."""
+    """Still on the device. Only a tally's 2-D float tensors are statistics; the others are for histograms."""
     return [rows[:, NONFINITE] for rows in tally.tensors() if rows.is_floating_point() and rows.ndim == 2]
 
 
@@ -46,12 +46,12 @@ class DeviceSkip(contextlib.ExitStack):
         self._loop, self._host, self._buffers = loop, host, buffers
 
     def suits(self, optimizer: Optimizer) -> bool:
-        """The answer is the same on every rank."""
+        """Whether the run is of a kind in which a device can skip. The answer is the same on every rank."""
         loop = self._loop
         return is_fused(optimizer) and len(loop.optimizers) == 1 and loop.layout.stages == 1 and not loop.layout.sharded
 
     def is_ready(self, optimizer: Optimizer) -> bool:
-        """On this rank, at this step."""
+        """Whether this rank's device could skip this very step, and leave no trace of it."""
         return not _makes_momentum(optimizer) and self._buffers.restorable_on(self._loop.device)
 
     def take_over(self, check: Check) -> bool:
@@ -72,7 +72,7 @@ class DeviceSkip(contextlib.ExitStack):
         return torch.cat(counts).any() if counts else torch.zeros((), dtype=torch.bool, device=self._loop.device)
 
     def _skip_if(self, optimizer: Optimizer, loss: Tensor, grads: Tensor, used: Tensor, buffers: Tensor) -> None:
-        """Each argument says whether that is not finite."""
+        """Each tensor is a flag on the device, which is true if any rank found that part of the step not finite."""
         scaler = self._loop.scaler
         if scaler is not None and (scale := loss_scale(scaler)) is not None:  # most overflows are routine
             no_fault_of_the_scale = loss | (grads & (scale < COLLAPSED_SCALE))

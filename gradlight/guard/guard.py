@@ -201,7 +201,8 @@ class Guard(Client):
             if self._engine.stop_reason:
                 step.skip = self._must_restore = True
                 return
-        # The host judges the first step, which makes the optimizer's state, and counts the skips that follow a skip.
+        # The device may not skip the first step, which would still create the optimizer's state. Nor may it skip the
+        # step after a skip, as the host must count the skips in a row to stop the run in time.
         calm = at_update and self._last_applied is not None and not self._skips[step.index]
         device = self._device_skip if calm and self._device_skip and self._device_skip.suits(step.optimizer) else None
         on_device = device is not None and device.is_ready(step.optimizer)

@@ -71,8 +71,10 @@ def tensors_held(value: Any) -> list[Tensor]:
 
 
 class Packer:
-    """Attributes:
-    nbytes: of all that it has packed. It raises `TooLarge` before it copies more than `max_bytes`.
+    """Packs values, and gives each tensor in them to `copy`.
+
+    Attributes:
+        nbytes: of all that it has packed. It raises `TooLarge` before it copies more than `max_bytes`.
     """
 
     def __init__(self, copy: Callable[[Tensor], Tensor], max_bytes: float = math.inf) -> None:

@@ -18,8 +18,10 @@ COPYING = "the guard's copying of batches"
 
 
 class StepTracker(contextlib.ExitStack):
-    """Attributes:
-    in_batch: whether a batch's forward or backward pass is running.
+    """Its hooks last until it is closed.
+
+    Attributes:
+        in_batch: whether a batch's forward or backward pass is running.
     """
 
     def __init__(self, engine: Engine, policy: Policy, buffers: Buffers | None) -> None:

@@ -82,6 +82,7 @@ class CheckupSchedule:
         self._done = first_step - 1
 
     def added_to(self, plan: Plan, step: int) -> Plan:
+        """The plan of the update that begins at this step, with whether a check-up is due or near."""
         wait = self._coming[0] - step if self._coming else math.inf
         if self._every:
             regular = ((self._done + 1) // self._every + 1) * self._every - 1 - step

@@ -181,7 +181,7 @@ class Monitor(Client):
         self.publisher.give_up()
         self._stop_collecting()
 
-    # Their parts
+    # Helpers
 
     def _arm_taps(self, armed: bool) -> None:
         if self._taps:

@@ -26,10 +26,12 @@ _MOST_BATCHES = 4  # that are searched for samples
 
 @dataclass(frozen=True, repr=False)
 class ReplayReport:
-    """Attributes:
-    origin: has `rank`, `batch`, `microbatch`, `phase`, `module`, `op`, `file` and `line`.
-    samples: the places, in the origin's batch, of the samples that carry the fault. It is empty if no single
-        sample does, and None if that cannot be told.
+    """What a replay found. Print it to read the explanation.
+
+    Attributes:
+        origin: has `rank`, `batch`, `microbatch`, `phase`, `module`, `op`, `file` and `line`.
+        samples: the places, in the origin's batch, of the samples that carry the fault. It is empty if no single
+            sample does, and None if that cannot be told.
     """
 
     reproduced: bool

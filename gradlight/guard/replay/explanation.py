@@ -18,10 +18,12 @@ _UNSEEN = "The code may have changed, or the step depends on compiled kernels, c
 
 @dataclass
 class Explanation:
-    """Attributes:
-    origin: None if the step did not reproduce.
-    batches: the (replica, accumulated batch) pairs whose samples may carry the fault, the origin's first. Each
-        says whether the batch itself holds the NaN or Inf.
+    """Where a step went wrong, and the lines of the report that say so.
+
+    Attributes:
+        origin: None if the step did not reproduce.
+        batches: the (replica, accumulated batch) pairs whose samples may carry the fault, the origin's first. Each
+            says whether the batch itself holds the NaN or Inf.
     """
 
     origin: Site | None

@@ -25,9 +25,8 @@ from gradlight.events.text import printable
 
 _PACKAGE = Path(__file__).parents[2]
 _RECIPES = f"{_PACKAGE / 'recipes'}{os.sep}"
-_FRAMEWORKS = map(
-    importlib.util.find_spec, ("torch", "lightning", "pytorch_lightning", "lightning_utilities")
-)  # found, and not imported
+# `find_spec` gives their folders without importing them.
+_FRAMEWORKS = map(importlib.util.find_spec, ("torch", "lightning", "pytorch_lightning", "lightning_utilities"))
 _LIBRARIES = (f"{_PACKAGE}{os.sep}", *(f"{Path(s.origin).parent}{os.sep}" for s in _FRAMEWORKS if s and s.origin))
 _ENTRY = str(Path(__file__).with_name("api.py"))
 AFTER_BACKWARD = "after backward"

@@ -47,7 +47,7 @@ class Terms(BuiltInSignal):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._ledger, self._handles = Ledger(), contextlib.ExitStack()
-        self._key = object()  # of the terms among a node's notes
+        self._key = object()  # under which this signal keeps the terms in the notes of their sum's node
 
     def hooks(self) -> Hooks:
         yield noting_hooks()
@@ -74,7 +74,7 @@ class Terms(BuiltInSignal):
     def _wait_for_backward(self, named: Mapping[str, Tensor | float], total: Tensor) -> None:
         if (node := total.grad_fn) is None or inside_transform(total):
             return
-        note_storage()  # of a block that began before this update did
+        note_storage()  # a `saved_tensors_hooks` block may have been entered before this update began
         terms = {}
         for name, term in named.items():
             tensor = term if isinstance(term, Tensor) else torch.tensor(float(term), device="cpu")

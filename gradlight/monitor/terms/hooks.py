@@ -19,7 +19,7 @@ from gradlight.monitor.terms._compat import Hooks, Storage, current_unpack_hook,
 _TENSOR_HOOKS, _RETAINS = "gradlight tensor hooks", "gradlight retains grad"
 _OWN_MODULES = ("gradlight.autograd.", "gradlight.monitor.")
 
-storages: set[Storage] = set()  # all that the update's forward passes have used
+storages: set[Storage] = set()  # the ways in which this update's forward passes have saved their tensors
 _wrappers, _users = contextlib.ExitStack(), 0
 
 

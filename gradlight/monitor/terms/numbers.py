@@ -32,7 +32,7 @@ class TermNumbers:
         present = [(place, term) for place, term in enumerate(self._terms) if norms[place] or not suffix]
         for place, term in present:
             yield f"term_norm/{term}{suffix}", norms[place]
-            if not total <= 0:  # which is also true of NaN
+            if not total <= 0:  # unlike `total > 0`, this lets a NaN through, to be written as one
                 yield f"term_share/{term}{suffix}", float(products[place].sum()) / total
         for (a, first), (b, second) in itertools.combinations(present, 2):
             if norms[a] and norms[b]:

@@ -184,8 +184,9 @@ class Fingerprints(BuiltInSignal):
         sample.details["consumers"] |= {name: list(users) for name, users in self._modules.consumers.items()}
         sample.details["smooth"] |= self._modules.smooth
         sample.numbers["compiled ranks"] += self._modules.compiled
-        tf32 = self.loop.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        sample.names["dtypes"] += [_DTYPES.get(self.loop.precision.partition("-")[0], "bfloat16"), *["tf32"] * tf32]
+        sample.names["dtypes"].append(_DTYPES.get(self.loop.precision.partition("-")[0], "bfloat16"))
+        if self.loop.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            sample.names["dtypes"].append("tf32")
 
     def notes(self, whole: HostSample, ranks: list[HostSample]) -> dict[str, dict[str, Any]]:
         return {fingerprints.TAG: note.content(self.loop, whole, ranks)}

@@ -39,8 +39,8 @@ class ModuleOutputs:
         self.compiled = False
         self.consumers: dict[str, dict[str, None]] = {}
         self.smooth: dict[str, bool] = {}
-        self._walked: dict[int, bool] = {}  # by their numbers, the nodes between outputs, and if the way was smooth
-        self._makers: dict[tuple[int, int], list[str]] = {}
+        self._walked: dict[int, bool] = {}  # for each node that a walk has passed, whether the way there was smooth
+        self._makers: dict[tuple[int, int], list[str]] = {}  # for each output's `_place`, the modules that returned it
         self._hooks, self._calls = contextlib.ExitStack(), 0
 
     @contextlib.contextmanager

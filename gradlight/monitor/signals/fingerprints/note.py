@@ -44,7 +44,7 @@ def content(loop: Loop, whole: HostSample, ranks: list[HostSample]) -> dict[str,
 def _merged(loop: Loop, kind: str, ranks: list[HostSample]) -> dict[str, NDArray[np.float64]]:
     """For each label, the number of elements and then the projections."""
     rows: dict[str, NDArray[np.float64]] = {}
-    begins = Counter[str]()  # where each parameter's next flat piece does
+    begins = Counter[str]()  # for each parameter, the flat index at which the next rank's piece begins
     for part in ranks:
         for device, values in part.peaks_of(FOLDS).items():
             described = part.details[FOLDS][device]
