@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from gradlight.autograd._compat import backward_is_partial, eager_only, inside_transform, running_node
+from gradlight.autograd._compat import backward_is_partial, eager_only, inside_transform, running_node, will_run
 from gradlight.autograd.terms import listeners
 from gradlight.autograd.walk import execution_order, leaf_of
 from gradlight.engine.optimizers import parameters_of
@@ -23,7 +23,6 @@ from gradlight.events.gradients import block_of
 from gradlight.monitor.labels import HIDDEN
 from gradlight.monitor.sample import HostSample
 from gradlight.monitor.signals.base import BuiltInSignal, Context, Hooks, section, trainable
-from gradlight.monitor.terms._compat import will_run
 from gradlight.monitor.terms.hooks import note_storage, notes_of, noting_hooks
 from gradlight.monitor.terms.ledger import Ledger, length_of
 from gradlight.monitor.terms.numbers import TermNumbers
@@ -48,7 +47,7 @@ class Terms(BuiltInSignal):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._ledger, self._handles = Ledger(), contextlib.ExitStack()
-        self._key = object()  # of the terms among a node's notes
+        self._key = object()  # under which this signal keeps the terms in the notes of their sum's node
 
     def hooks(self) -> Hooks:
         yield noting_hooks()
@@ -75,7 +74,7 @@ class Terms(BuiltInSignal):
     def _wait_for_backward(self, named: Mapping[str, Tensor | float], total: Tensor) -> None:
         if (node := total.grad_fn) is None or inside_transform(total):
             return
-        note_storage()  # of a block that began before this update did
+        note_storage()  # a `saved_tensors_hooks` block may have been entered before this update began
         terms = {}
         for name, term in named.items():
             tensor = term if isinstance(term, Tensor) else torch.tensor(float(term), device="cpu")
