@@ -18,7 +18,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 # Launching a kernel takes longer than copying a small tensor. So one that is added alone, as a tap's gradient is, is
 # copied and waits for others to share a launch with.
-LARGEST_WAITING, MOST_WAITING = 1 << 17, 32
+LARGEST_WAITING, MOST_WAITING = 1 << 17, 1 << 19  # values: of one tensor, and of all that wait
 _adding = threading.RLock()  # DataParallel runs forward, and torch runs backward, on a thread for each device
 
 
@@ -29,6 +29,7 @@ class Tally(Generic[Key]):
         self._keys: list[Key] = []  # one for each tensor
         self._launches: list[tuple[Ints, Launch]] = []  # each with the places of its tensors among the keys
         self._waiting: list[tuple[int, Tensor, tuple[float | Tensor, bool]]] = []
+        self._waiting_values = 0
         self._dropped: set[Key] = set()
 
     def __bool__(self) -> bool:
@@ -45,21 +46,23 @@ class Tally(Generic[Key]):
             if len(tensors) == 1 and is_plain(only := tensors[0]) and only.numel() <= LARGEST_WAITING:
                 copy = (only.detach() if only.requires_grad else only).clone()
                 self._waiting.append((first, copy, (scale, histogram)))
+                self._waiting_values += copy.numel()
             elif tensors:
                 self._launch(np.arange(first, first + len(keys)), tensors, scale, histogram)
             self._keys += keys
-            self._launch_waiting(least=MOST_WAITING)
+            if self._waiting_values >= MOST_WAITING:
+                self._launch_waiting()
 
     def _launch(self, places: Ints, tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> None:
         self._launches += [(places[chosen], launch) for chosen, launch in launches(tensors, scale, histogram)]
 
-    def _launch_waiting(self, least: int = 1) -> None:
-        if len(self._waiting) < least:
+    def _launch_waiting(self) -> None:
+        if not self._waiting:
             return
         groups = defaultdict[tuple[float | Tensor, bool], dict[int, Tensor]](dict)
         for place, tensor, options in self._waiting:
             groups[options][place] = tensor
-        self._waiting = []
+        self._waiting, self._waiting_values = [], 0
         for options, group in groups.items():
             self._launch(np.array(list(group)), list(group.values()), *options)
 
@@ -69,8 +72,10 @@ class Tally(Generic[Key]):
             self._keys += other._keys
             self._launches += [(first + places, launch) for places, launch in other._launches]
             self._waiting += [(first + place, tensor, options) for place, tensor, options in other._waiting]
+            self._waiting_values += other._waiting_values
             self._dropped |= other._dropped
-            self._launch_waiting(least=MOST_WAITING)
+            if self._waiting_values >= MOST_WAITING:
+                self._launch_waiting()
 
     def without(self, key: Key) -> "Tally[Key]":
         """Leaves this key's row out of the table."""

@@ -162,7 +162,7 @@ def test_nor_do_they_when_a_step_raises_for_them(tmp_path):
 @pytest.mark.parametrize("backward", [False, True])
 def test_batches_that_no_step_follows_are_not_hoarded(train, backward):
     def count():
-        return sum(type(each) is torch.Tensor and each.shape == (64, 1009) for each in gc.get_objects())
+        return sum(type(each) is torch.Tensor and each.shape == (64, 2053) for each in gc.get_objects())
 
     def step(net, batch, optimizer):
         if backward:
@@ -170,7 +170,8 @@ def test_batches_that_no_step_follows_are_not_hoarded(train, backward):
         if batch[0, 0] in (0, 11):
             counts.append(count())
 
-    counts, batches = [], [torch.full((64, 1009), float(index)) for index in range(12)]
+    # Smaller tensors are copied by a check-up, up to a bound of its own.
+    counts, batches = [], [torch.full((64, 2053), float(index)) for index in range(12)]
     train(mlp(), batches, manual=step, guard={"max_bytes": 3 * batches[0].nbytes})
     assert counts[0] >= 12 and counts[1] - counts[0] < 3
 

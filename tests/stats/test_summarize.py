@@ -1,3 +1,4 @@
+import gc
 import logging
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -123,7 +124,7 @@ def test_small_tensors_share_launches_and_are_read_as_they_were_when_added():
     for count in range(200):
         tally.add([(count, value)], scale=1.0 + count % 2)
         value += 1
-    assert len(tally.tensors()) <= 14
+    assert len(tally.tensors()) == 2  # one launch for each scale
     assert [each.mean for each in tally.table().summaries().values()] == [n * (1 + n % 2) for n in range(200)]
 
 
@@ -138,3 +139,11 @@ def test_threads_may_add_to_one_tally():
         list(pool.map(add, [1.0, 128.0]))
     means = {key: each.mean for key, each in tally.table().summaries().items()}
     assert means == pytest.approx({1.0: 1, 128.0: 128}, rel=1e-9)
+
+
+def test_the_copies_that_wait_for_a_launch_are_bounded():
+    tally, value = Tally(), torch.ones(100_003)
+    for _ in range(50):
+        tally.add([("", value)])
+    copies = sum(type(each) is torch.Tensor and each.shape == value.shape for each in gc.get_objects()) - 1
+    assert copies * value.nbytes < 2 << 20 and tally.table().summaries()[""].count == 50 * len(value)
