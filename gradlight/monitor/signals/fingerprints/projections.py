@@ -20,6 +20,8 @@ from gradlight.monitor.signals.fingerprints._compat import shard_offsets
 PERIOD = 127
 FREQUENCIES = (11, 29, 38, 53)  # in turns for each period
 
+_FOLDS_AT_ONCE = 1024  # bounds the memory for a model with thousands of modules
+
 
 def fold(tensor: Tensor) -> Tensor:
     flat = tensor.reshape(-1)
@@ -57,7 +59,8 @@ def fold_features(tensor: Tensor) -> Tensor:
 
 def project(folds: list[Tensor]) -> Tensor:
     """For each fold its sum, its cosine parts and its sine parts. A matrix product might run in TF32."""
-    return (torch.stack(folds)[:, None] * _directions(folds[0].device)).sum(-1)
+    directions = _directions(folds[0].device)
+    return torch.cat([(part[:, None] * directions).sum(-1) for part in torch.stack(folds).split(_FOLDS_AT_ONCE)])
 
 
 def moved(projections: NDArray[np.float64], offsets: NDArray[np.int64]) -> NDArray[np.float64]:
