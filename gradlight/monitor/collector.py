@@ -13,7 +13,6 @@ from gradlight.engine.client import OptimizerStep
 from gradlight.engine.layout import local, reduced
 from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.reading import Reading
-from gradlight.engine.units import unscale
 from gradlight.monitor.cadence import Plan
 from gradlight.monitor.forward import ForwardProbe
 from gradlight.monitor.sample import PUBLIC, Sample
@@ -85,7 +84,7 @@ class StepCollector:
 
     def on_gradient(self, name: str, grad: Tensor) -> None:
         if self._tap_scale is None:
-            self._tap_scale = unscale(self._loop.scaler) / self._loop.layout.replicas
+            self._tap_scale = self._context.to_true_units()
         grad = grad if type(grad) is Tensor else local(reduced(grad))
         tally = self._context.pending.like_a_tap("tap")
         tally.add([(name, grad)], scale=self._tap_scale, histogram=self.plan.histograms)
@@ -99,7 +98,7 @@ class StepCollector:
         layout = self._loop.layout
         if layout.stage == layout.stages - 1 and layout.rank % layout.shards == 0:
             add = self._context.pending.tallies["loss"].add
-            scale = unscale(self._loop.scaler) / layout.replicas
+            scale = self._context.to_true_units()
             self._engine.safety.call(LOSS_AND_RATE, lambda: add([("", local(loss))], scale=scale))
 
     # An optimizer's step

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from gradlight.autograd._compat import MODULE_CALL, PassiveMode, in_backward, in_function_forward, is_compiled_code
 from gradlight.autograd.names import named_modules, unwrapped
+from gradlight.stats.launch import is_dense
 
 if TYPE_CHECKING:
     from gradlight.monitor.signals.base import Context
@@ -129,5 +130,4 @@ class ForwardProbe(PassiveMode):
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return ordinary and not tensor.is_nested and not tensor.is_meta and not tensor.is_complex() and tensor.numel() > 0
+    return is_dense(tensor) and not tensor.is_meta and not tensor.is_complex() and tensor.numel() > 0

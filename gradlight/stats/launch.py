@@ -50,10 +50,14 @@ class Launch(NamedTuple):
         return own_rows, owners, bins
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor: no subclass, and neither sparse nor nested."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds its values as real numbers, for a fast kernel to read."""
-    dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
-    return dense and not tensor.is_complex() and not tensor.is_neg()
+    return is_dense(tensor) and not tensor.is_complex() and not tensor.is_neg()
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradlight.engine.engine import Engine
+from gradlight.engine.units import unscale
 from gradlight.monitor.forward import Operation
 from gradlight.monitor.labels import Labels
 from gradlight.monitor.sample import HostSample, Sample
@@ -33,6 +34,11 @@ class Context:
     sample: Sample = field(default_factory=Sample)
     pending: Sample = field(default_factory=Sample)
     strays: list[Tensor] = field(default_factory=list)  # parameters that get gradients, and are in no optimizer
+
+    def to_true_units(self) -> float | Tensor:
+        """The factor for a loss or a gradient during backward: it undoes the loss scale, and averages over replicas."""
+        loop = self.engine.loop
+        return unscale(loop.scaler) / loop.layout.replicas
 
 
 class BuiltInSignal(Signal):

@@ -3,7 +3,6 @@
 import functools
 
 from gradlight.comm.messages import Incoming, watching
-from gradlight.engine.units import unscale
 from gradlight.monitor.sample import HostSample
 from gradlight.monitor.signals.base import BuiltInSignal, Hooks, norms
 
@@ -23,7 +22,7 @@ class Traffic(BuiltInSignal):
         pending.numbers[f"comm_bytes/{link}"] += message.offer.nbytes
         pending.numbers[f"comm_wait_seconds/{link}"] += waited
         if message.offer.answers:
-            scale = unscale(self.loop.scaler) / self.layout.replicas
+            scale = self.context.to_true_units()
             pending.tallies["comm"].add(((link, grad) for grad in message.tensors), scale=scale)
 
     def scalars(self, whole: HostSample) -> dict[str, float]:

@@ -18,7 +18,6 @@ from gradlight.autograd._compat import backward_is_partial, eager_only, inside_t
 from gradlight.autograd.terms import listeners
 from gradlight.autograd.walk import execution_order, leaf_of
 from gradlight.engine.optimizers import parameters_of
-from gradlight.engine.units import unscale
 from gradlight.events.gradients import block_of
 from gradlight.monitor.labels import HIDDEN
 from gradlight.monitor.sample import HostSample
@@ -117,7 +116,7 @@ class Terms(BuiltInSignal):
         for node in inner[1:]:  # a sum within a term would count a second time
             notes_of(node).pop(self._key, None)
         parameters, pending = list(leaves.values()), self.context.pending
-        scale = unscale(self.loop.scaler) / self.layout.replicas
+        scale = self.context.to_true_units()
         for name, (value, trained, edge) in terms.items() if parameters else ():
             own = grad.sum_to_size(value.shape) if value.ndim else grad.sum()
             pending.note("terms", name)

@@ -103,7 +103,7 @@ class Fingerprints(BuiltInSignal):
         if self.context.engine.in_backward or not backward_is_partial():  # not a gradient penalty's pass
             with torch.no_grad(), outside_modes():
                 if self._pending.scale is None:
-                    self._pending.scale = unscale(self.loop.scaler) / self.layout.replicas
+                    self._pending.scale = self.context.to_true_units()
                 scale = self._pending.scale
                 self._add_of_pass("output_gradients", name, grad, _times(projections.fold_features(grad), scale), scale)
 

@@ -14,6 +14,7 @@ from gradlight.autograd.module_hook import ModuleHook
 from gradlight.autograd.names import named_modules, unwrapped
 from gradlight.autograd.pytree import tensors_in
 from gradlight.monitor.signals.fingerprints._compat import before_compiling
+from gradlight.stats.launch import is_dense
 
 Sink = Callable[[str, Tensor], None]
 MOST_CALLS = 20_000  # in an update, which bounds the cost of a loop that runs forward and never steps
@@ -98,10 +99,10 @@ class ModuleOutputs:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided or inside_transform(tensor):
+    if not is_dense(tensor) or inside_transform(tensor):
         return False
     capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return not (capturing or tensor.is_nested or tensor.is_meta or tensor.is_quantized) and tensor.numel() > 0
+    return not (capturing or tensor.is_meta or tensor.is_quantized) and tensor.numel() > 0
 
 
 def _place(tensor: Tensor) -> tuple[int, int] | None:
