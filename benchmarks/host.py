@@ -4,7 +4,10 @@ The model's tensors are so small that its step is all Python and dispatch, as a 
 """
 
 import itertools
+import statistics
+import sys
 import tempfile
+import threading
 import time
 
 import lightning.pytorch as pl
@@ -16,8 +19,10 @@ import gradlight as gl
 from benchmarks.peers import GradNorm, Watch, offline_wandb
 from benchmarks.timing import DEVICE, report
 from benchmarks.turns import QUIET, take_turns
+from gradlight.events.text import table
 
 WARM, NEVER = 60, 10**6  # the early check-ups, which come close together, are over after the warm-up
+TURN = 4  # steps
 
 
 class Model(pl.LightningModule):
@@ -45,33 +50,62 @@ def monitor(every, histogram_every=0):
     return gl.GradientMonitor(taps="blocks.*", every_n_steps=every, histogram_every_n_steps=histogram_every)
 
 
+def fit(folder, name, make_model, callbacks, steps):
+    options = {"max_steps": steps, "log_every_n_steps": 1, "accelerator": DEVICE.type, **QUIET}
+    trainer = pl.Trainer(devices=1, callbacks=callbacks, logger=TensorBoardLogger(folder, name), **options)
+    trainer.fit(make_model(), itertools.repeat(0))
+
+
 def compare(title, folder, make_model, variants, steps):
-    def loop(name):
-        def fit(turn):
-            logger = TensorBoardLogger(folder, name)
-            options = {"max_steps": WARM + steps + 1, "log_every_n_steps": 1, "accelerator": DEVICE.type, **QUIET}
-            trainer = pl.Trainer(devices=1, callbacks=[turn, *variants[name]], logger=logger, **options)
-            trainer.fit(make_model(), itertools.repeat(0))
+    """Turns are short, so that drift cancels. The first step of each refills the caches, and is dropped."""
+    loops = {
+        name: lambda turn, name=name: fit(folder, name, make_model, [turn, *variants[name]()], WARM + steps + 1)
+        for name in variants
+    }
+    times = take_turns(loops, WARM, block=1, clock=time.process_time, length=TURN)
+    report(title, {name: seconds.reshape(-1, TURN)[:, 1:].mean(1) for name, seconds in times.items()})
 
-        return fit
 
-    report(
-        title, take_turns({name: loop(name) for name in variants}, WARM, block=10, clock=time.process_time, length=10)
-    )
+class Calls(pl.Callback):
+    """Counts the calls of Python functions in each step, on all threads."""
+
+    def __init__(self):
+        self.counts, self._count = [], 0
+
+    def note(self, frame, event, argument):
+        self._count += event == "call"
+
+    def on_train_batch_start(self, trainer, *_):
+        self.counts.append(self._count)
+        self._count = 0
+        sys.setprofile(self.note if WARM < trainer.global_step < WARM + 12 else None)
+
+
+def count_calls(folder, variants):
+    counts = {}
+    for name, callbacks in variants.items():
+        threading.setprofile((calls := Calls()).note)
+        fit(folder, name, tiny_parameters, [calls, *callbacks()], WARM + 13)
+        threading.setprofile(None)
+        counts[name] = statistics.median(calls.counts[-11:])
+    rows = [[name, f"{count:.0f}", f"{count - counts['no callback']:.0f}"] for name, count in counts.items()]
+    print(f"\nPython calls in a step\n{table(['variant', 'calls', 'added'], rows)}", flush=True)
 
 
 def main(folder):
     torch.set_num_threads(1)
+    gl.summarize(torch.ones(1, device=DEVICE))
     tiny, stock = "288 tiny parameters and 24 taps", "a small stock transformer"
-    variants = {"no callback": [], "not sampled": [monitor(NEVER)], "sampled": [monitor(1)]}
-    variants |= {"with histograms": [monitor(1, 1)], "the guard": [gl.GradientGuard()], "no callback, again": []}
-    compare(f"CPU time of a step with {tiny}", folder, tiny_parameters, variants, 200)
-    variants = {"no callback": [], "sampled": [monitor(1)], "grad_norm + log_dict": [GradNorm()]}
-    compare(f"CPU time of a step of {stock}", folder, stock_transformer, variants, 200)
-    variants = {"no callback": [], "grad_norm + log_dict": [GradNorm()]}
+    ours = {"no callback": list, "not sampled": lambda: [monitor(NEVER)], "sampled": lambda: [monitor(1)]}
+    ours |= {"with histograms": lambda: [monitor(1, 1)], "the guard": lambda: [gl.GradientGuard()]}
+    compare(f"CPU time of a step with {tiny}", folder, tiny_parameters, ours | {"no callback, again": list}, 320)
+    variants = {"no callback": list, "sampled": ours["sampled"], "grad_norm + log_dict": lambda: [GradNorm()]}
+    compare(f"CPU time of a step of {stock}", folder, stock_transformer, variants | {"no callback, again": list}, 200)
+    count_calls(folder, ours)
+    variants = {"no callback": list, "grad_norm + log_dict": lambda: [GradNorm()]}
     if run := offline_wandb(folder):
-        variants["wandb.watch"] = [Watch(run)]
-    compare(f"The peers, with {tiny}", folder, tiny_parameters, variants, 50)
+        variants["wandb.watch"] = lambda: [Watch(run)]
+    compare(f"The peers, with {tiny}", folder, tiny_parameters, variants, 40)
     if run:
         run.finish()
 

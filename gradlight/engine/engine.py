@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from gradlight.engine.backward import intercepted_backward
 from gradlight.engine.client import Client, OptimizerStep, Update
 from gradlight.engine.event_file import EventFile
 from gradlight.engine.loop import Loop
-from gradlight.engine.optimizers import SkipStep, StepHooks
+from gradlight.engine.optimizers import ForEach, SkipStep, StepHooks
 from gradlight.engine.passes import Passes
 from gradlight.engine.peers import PeerFailed, Peers
 from gradlight.engine.reading import Reading
@@ -35,13 +34,6 @@ log = logging.getLogger(__name__)
 READING = "the reading of gradients"
 SECONDS_FOR_RANK_0 = 2.0  # that another rank waits at its end for the last findings. They may also come later.
 _meetings = Counter[str]()  # how many runs of each name this process has had
-
-
-def _is_capturing() -> bool:
-    try:
-        return torch.cuda.is_current_stream_capturing()
-    except RuntimeError:  # this torch has no CUDA, or the device has failed
-        return False
 
 
 class _Names(dict[Tensor, str]):
@@ -61,7 +53,7 @@ class Engine:
     the scaler and backward, reads the gradients, and passes every moment on to its clients.
 
     Attributes:
-        name_of: gives a parameter's name.
+        name_of, names_of: give a parameter's name, and those of a list.
         have_stepped: the optimizers that have ever done so, also in the process's earlier runs.
         in_backward: whether the loop's own backward pass is running, as opposed to a gradient penalty's.
         error: a client puts a mistake in the options here, to have it raised past the safety net.
@@ -74,12 +66,12 @@ class Engine:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.events = EventFile(loop)
-        self.safety = SafetyNet(self.events.note_unchecked, lambda: self.suspended)
+        self._may_capture = loop.device.type not in ("cpu", "mps", "meta")
+        self.safety = SafetyNet(self.events.note_unchecked, self._may_capture)
         if loop.layout.size > 1:
             _meetings[loop.meeting] += 1
         self.peers = Peers(f"{loop.meeting} {_meetings[loop.meeting]}", loop.layout.rank, loop.layout.size)
-        self._process, self._passes, self._said = os.getpid(), Passes(), set[str]()
-        self._may_capture = loop.device.type not in ("cpu", "mps", "meta")
+        self._passes, self._said = Passes(), set[str]()
         self.clients: list[Client] = []
         self.update: Update | None = None
         self.updates = 0
@@ -88,6 +80,7 @@ class Engine:
         self.on_error: Callable[[str], None] | None = None
         self.stop_reason: str | FindingStop | None = None
         self.name_of = _Names(loop).__getitem__
+        self.names_of = ForEach(self.name_of)
         self._hooks = contextlib.ExitStack()
         self._hooked: set[Optimizer] = set()
         self._early: dict[Optimizer, Reading] = {}
@@ -105,16 +98,6 @@ class Engine:
     def updates_overlap(self) -> bool:
         """Whether an update's forward and backward passes may run before the one before is known to be over."""
         return not self.loop.reports_batches and len(self.loop.optimizers) > 1
-
-    @property
-    def forked(self) -> bool:
-        """Whether this is a child of the process that began to watch. It has none of that one's threads."""
-        return os.getpid() != self._process
-
-    @property
-    def suspended(self) -> bool:
-        """Nothing is done in a forked process, or while this thread's operations are captured into a CUDA graph."""
-        return self.forked or (self._may_capture and _is_capturing())
 
     def worker(self, name: str) -> Worker:
         return Worker(name, lambda: self.loop.device)
@@ -179,7 +162,7 @@ class Engine:
 
     def close(self, failed: bool, error: BaseException | None = None) -> None:
         """With `failed`, the other ranks may be gone. `error` is the one that ended training, if any."""
-        if self.forked:
+        if self.safety.forked:
             self._hooks.close()
             return
         with contextlib.ExitStack() as last:  # all of it runs, also when strict mode raises
@@ -252,7 +235,7 @@ class Engine:
     @contextlib.contextmanager
     def _around_backward(self, loss: Tensor) -> Iterator[None]:
         """Users clip straight after backward, with no hook in between, so its end is the last moment to read."""
-        if self.update is None or self.suspended:
+        if self.update is None or self.safety.suspended:
             yield
             return
         self.update.started, optimizers = True, list(self.loop.optimizers)
@@ -283,7 +266,7 @@ class Engine:
     def _end_join(self, end: Callable[..., Any], join: Join, *error: Any) -> Any:
         """There a rank that has run out of batches answers DDP's collectives until all have. So no rank waits for it,
         and afterwards it goes on from the step that the others have reached."""
-        if self.forked or error[0] is not None or steps_when_joined(join):
+        if self.safety.forked or error[0] is not None or steps_when_joined(join):
             return end(join, *error)
         self._tell("drain")
         self.peers.post("away", True)
@@ -307,13 +290,13 @@ class Engine:
 
     @property
     def _ignores_steps(self) -> bool:
-        if not self.suspended:
+        if not self.safety.suspended:
             return self.loop.paused
-        what = "steps in a forked process" if self.forked else "steps that are replayed from a CUDA graph"
+        what = "steps in a forked process" if self.safety.forked else "steps that are replayed from a CUDA graph"
         if what not in self._said:
             self._said.add(what)
             log.warning("gradlight: %s are neither measured nor guarded.", what)
-            if not self.forked:
+            if not self.safety.forked:
                 self.events.note_unchecked(what, "they run without Python", failed=False)
         return True
 

@@ -76,16 +76,17 @@ class Layout:
                 parts.append((parameter, local(value)))
         return parts
 
-    def own_gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """`own_parts` of these parameters' gradients, as a list of the parameters and a list of the parts."""
+    def own_gradients(self, parameters: list[Tensor], grads: list[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
+        """`own_parts` of these parameters' gradients, as a list of the parameters and a list of the parts. `grads` has
+        each one's `.grad`."""
         if not (self.first_copy or self.sharded or self.pieces or self.rank_local):
             return [], []
         if self.sharded or self.pieces or self.borrowed or not self.first_copy:
             parts = self.own_parts((p, grad) for p in parameters if (grad := self.gradient(p)) is not None)
             return [owner for owner, _ in parts], [part for _, part in parts]
         # Usually every gradient is this rank's. Going through `own_parts` would make a reading about 7% slower.
-        grads = [grad for p in parameters if (grad := p.grad) is not None]
-        return parameters if len(grads) == len(parameters) else [p for p in parameters if p.grad is not None], grads
+        held = [grad for grad in grads if grad is not None]
+        return parameters if len(held) == len(grads) else [p for p in parameters if p.grad is not None], held
 
 
 def is_distributed(tensor: Tensor) -> bool:

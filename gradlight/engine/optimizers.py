@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +28,28 @@ class SkipStep(Exception):
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
+
+
+class ForEach:
+    """Looks up a name for each of some parameters. Step after step asks for the same ones, so the last answer is
+    kept."""
+
+    def __init__(self, name_of: Callable[[Tensor], str]) -> None:
+        self._name_of = name_of
+        self.forget()
+
+    def forget(self) -> None:
+        self._last: tuple[list[Tensor], list[str]] = [], []
+
+    def __call__(self, parameters: Sequence[Tensor]) -> list[str]:
+        asked, names = self._last
+        if len(asked) != len(parameters) or not all(map(operator.is_, asked, parameters)):
+            self._last = _, names = list(parameters), list(map(self._name_of, parameters))
+        return names
 
 
 def with_inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:

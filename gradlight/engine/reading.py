@@ -21,8 +21,9 @@ def is_same_tensor(parameter: Tensor, earlier: int | None) -> bool:
     return earlier is not None and earlier % (1 << 64) == id(parameter.grad)
 
 
-def gradient_versions(optimizer: Optimizer) -> list[int | None]:
-    return list(map(gradient_version, parameters_of(optimizer)))
+def _versions(grads: list[Tensor | None]) -> tuple[list[int], list[int]]:
+    """As `gradient_version`, for many gradients at once."""
+    return list(map(id, grads)), [version(grad) for grad in grads if grad is not None]
 
 
 class Reading:
@@ -30,10 +31,11 @@ class Reading:
 
     def __init__(self, layout: Layout, optimizer: Optimizer, unscale: float | Tensor, histograms: bool) -> None:
         held = parameters_of(optimizer)
-        self._optimizer, self._versions = optimizer, list(map(gradient_version, held))
-        self.owners, parts = layout.own_gradients(held)
+        grads = [parameter.grad for parameter in held]
+        self._optimizer, self._versions = optimizer, _versions(grads)
+        self.owners, parts = layout.own_gradients(held, grads)
         self._tally: Tally[int] = Tally()
-        self._tally.add(enumerate(parts), scale=unscale, histogram=histograms)
+        self._tally.add_each(range(len(parts)), parts, unscale, histograms)
 
     def named(self, names: Iterable[Name]) -> Tally[Name]:
         """The summaries under these names, of which there is one for each parameter of `owners`."""
@@ -41,9 +43,10 @@ class Reading:
 
     @property
     def outdated(self) -> bool:
-        return self._versions != gradient_versions(self._optimizer)
+        return self._versions != _versions([parameter.grad for parameter in parameters_of(self._optimizer)])
 
     @property
     def complete(self) -> bool:
         """Whether no parameter has gained or lost its gradient since."""
-        return [bool(each) for each in self._versions] == [p.grad is not None for p in parameters_of(self._optimizer)]
+        had_none = [each == id(None) for each in self._versions[0]]
+        return had_none == [parameter.grad is None for parameter in parameters_of(self._optimizer)]

@@ -22,6 +22,7 @@ from gradlight.events import tags
 _SUMMARY_FIELD = b"\x2a"  # Event.summary: field 5, length-delimited
 _HISTOGRAM_FIELDS = (0x09, 0x11, 0x19, 0x21, 0x29)  # the keys of min, max, num, sum and sum_squares
 _DOUBLE_FIELD = np.dtype([("key", "u1"), ("value", "<f8")])
+_SMALLEST, _LARGEST = float(np.finfo(np.float32).smallest_subnormal), float(np.finfo(np.float32).max)
 _HEAD = re.compile(rb"(?=((?!\0{4}).{4}\0{4}.{4}))", re.DOTALL)  # a length from 1 to 2**32 - 1, and its checksum
 
 
@@ -133,21 +134,22 @@ class Scalars:
         floats[self._places] = 0
         return values if data == self._template else None
 
+    def exact(self, values: NDArray[np.float64]) -> bytes:
+        """A scalar is a float32. One that would become 0 or infinite is clamped, and a note gives its true value."""
+        sizes = np.abs(values)
+        (wide,) = (((sizes > _LARGEST) & (sizes < np.inf)) | ((sizes > 0) & (sizes < _SMALLEST))).nonzero()
+        if not len(wide):
+            return self.encode(values)
+        clamped = values.copy()
+        clamped[wide] = np.copysign(sizes[wide].clip(_SMALLEST, _LARGEST), values[wide])
+        return self.encode(clamped) + note(tags.WIDE, {"values": {self.tags[at]: values[at] for at in wide}})
+
 
 scalars = functools.lru_cache(maxsize=16)(Scalars)
 
 
-def exact_scalars(names: tuple[str, ...], values: NDArray[np.float64]) -> bytes:
-    """A scalar is a float32. One that would become 0 or infinite is clamped, and a note gives its true value."""
-    sizes, limits = np.abs(values), np.finfo(np.float32)
-    wide = np.flatnonzero(
-        ((sizes > limits.max) & (sizes < np.inf)) | ((sizes > 0) & (sizes < limits.smallest_subnormal))
-    )
-    if not len(wide):
-        return scalars(names).encode(values)
-    clamped = values.copy()
-    clamped[wide] = np.copysign(sizes[wide].clip(limits.smallest_subnormal, limits.max), values[wide])
-    return scalars(names).encode(clamped) + note(tags.WIDE, {"values": {names[at]: values[at] for at in wide}})
+def exact_scalars(values: Mapping[str, float]) -> bytes:
+    return scalars(tuple(values)).exact(np.array(list(values.values()), np.float64))
 
 
 class Buckets(NamedTuple):

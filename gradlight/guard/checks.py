@@ -87,8 +87,8 @@ class Checks:
         scale = loss_scale(scaler) if (scaler := self._loop.scaler) else None
         if not self._loop.is_shared(step.optimizer):
             grads, used = self.read_all(step.optimizer), None
-        first = grads.named(map(self._engine.name_of, grads.owners)) if grads else Tally[str]()
-        second = used.named(map(self._engine.name_of, used.owners)) if used and used is not grads else Tally[str]()
+        first = grads.named(self._engine.names_of(grads.owners)) if grads else Tally[str]()
+        second = used.named(self._engine.names_of(used.owners)) if used and used is not grads else Tally[str]()
         buffers: Tally[str] = Tally()
         if self._buffers:
             buffers = self._buffers.read_poison() if on_device else self._buffers.read()

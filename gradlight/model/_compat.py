@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -71,13 +72,9 @@ class Movable(nn.Module):
         return self
 
 
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
-def version(tensor: Tensor) -> int:
-    """Goes up with every in-place change to the tensor or to a view of the same memory."""
-    return tensor._version
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+# Goes up with every in-place change to the tensor or to a view of the same memory.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def in_backward() -> bool:
@@ -196,6 +193,10 @@ FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")  # a module's att
 MODULE_CALL = "_call_impl"  # the method behind `module(...)`. torch.compile never binds it, as it does `__call__`.
 
 
+def forward_hook_count(module: nn.Module) -> int:
+    return len(module._forward_hooks)
+
+
 def replica_key(module: nn.Module) -> int:
     """The same for a module and for the copies that DataParallel makes of it, which share its table of hooks."""
     return id(module._forward_hooks)
@@ -207,6 +208,14 @@ def compiled_entry_points() -> tuple[ModuleType, str, str]:
     from torch._dynamo import eval_frame
 
     return eval_frame, "_is_skip_guard_eval_unsafe_stance", "set_skip_guard_eval_unsafe"
+
+
+def compilation_start() -> tuple[object, str]:
+    """An object and its method, which torch.compile calls before it traces a function. Callbacks that are registered
+    with it do not outlast `torch.compiler.reset`."""
+    from torch._dynamo import callback_handler
+
+    return callback_handler, "run_start_callbacks"
 
 
 def compile_is_off() -> bool:
@@ -224,13 +233,14 @@ def script_as(function: Callable[..., Any], operator: str) -> None:
     torch.jit._builtins._register_builtin(function, operator)
 
 
-def any_mode_is_on() -> bool:
-    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+# How many modes of each kind are on, on this thread.
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 
 def pop_function_modes() -> list[Any]:
     """Takes all of this thread's, and returns them with the innermost last."""
-    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    return [torch._C._pop_torch_function_stack() for _ in range(function_modes())][::-1]
 
 
 def push_function_modes(modes: list[Any]) -> None:
@@ -239,8 +249,7 @@ def push_function_modes(modes: list[Any]) -> None:
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    on = torch._C._len_torch_dispatch_stack()
-    return _python_dispatch._disable_current_modes() if on else contextlib.nullcontext()
+    return _python_dispatch._disable_current_modes() if dispatch_modes() else contextlib.nullcontext()
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:

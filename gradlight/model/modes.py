@@ -4,7 +4,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gradlight.model._compat import any_mode_is_on, pop_function_modes, push_function_modes, without_dispatch_modes
+from gradlight.model._compat import (
+    dispatch_modes,
+    function_modes,
+    pop_function_modes,
+    push_function_modes,
+    without_dispatch_modes,
+)
 
 Result = TypeVar("Result")
 
@@ -18,7 +24,7 @@ _thread = _Thread()
 
 def outside_modes(function: Callable[..., Result], *arguments: Any) -> Result:
     """A mode may count operations or cache their results, as selective checkpointing's does."""
-    if not any_mode_is_on():
+    if not (function_modes() or dispatch_modes()):
         return function(*arguments)
     outer, _thread.set_aside = _thread.set_aside, pop_function_modes()
     try:

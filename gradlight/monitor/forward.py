@@ -39,7 +39,7 @@ class ForwardPass(CallObserver):
         self.flow, self._context.flow, self._awaits_its_step = None, Flow(), False
 
     def start(self) -> None:
-        if not self._context.engine.suspended:
+        if not self._context.engine.safety.suspended:
             super().start()
 
     def before_backward(self, loss: Tensor) -> None:

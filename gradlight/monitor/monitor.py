@@ -18,7 +18,6 @@ from gradlight.engine.engine import Engine
 from gradlight.engine.optimizers import parameters_of
 from gradlight.engine.peers import PeerFailed
 from gradlight.events.text import Place
-from gradlight.model._compat import backward_is_partial
 from gradlight.model.names import ModuleNames, known_names, matched_nowhere
 from gradlight.model.source import user_place
 from gradlight.monitor.afterwards import Afterwards
@@ -94,7 +93,7 @@ class Monitor(Client):
         self._evaluations = Evaluations(self._context, self._signals.probes)
         self._maker = RecordMaker(self._engine, self._signals, options, self.reactions.add)
         self.publisher.open(self._maker)
-        sinks = self._on_gradient, self._on_output, functools.partial(safely, TAPS)
+        sinks = self._the_collector.on_gradient, self._the_collector.on_output, functools.partial(safely, TAPS)
         self._taps = safely(TAPS, Taps, self._model, options.taps, options.exclude, *sinks)
 
     def log(self, step: int, values: Mapping[str, float | Tensor]) -> None:
@@ -121,6 +120,8 @@ class Monitor(Client):
             self._stop_collecting()
         self.reads_gradients, self.histograms = plan.measured, plan.histograms
         self._arm_taps(plan.sampled)
+        if self._taps:
+            self._taps.set_resting(not plan.sampled)
 
     def begin_batch(self, batch: Any, index: int) -> None:
         self._vitals.begin_batch(batch)
@@ -134,10 +135,6 @@ class Monitor(Client):
         if self._evaluations:
             self._evaluations.begin_pass(module, batch)
 
-    def _on_output(self, name: str, output: Tensor) -> None:
-        if self._collector:
-            self._collector.on_output(name, output)
-
     def before_backward(self, loss: Tensor) -> None:
         self._vitals.before_backward(loss)
         if self._evaluations:
@@ -150,11 +147,6 @@ class Monitor(Client):
         self._passes += 1
         if not self._engine.updates:
             self._backward_at = user_place()
-
-    def _on_gradient(self, name: str, grad: Tensor) -> None:
-        # A gradient penalty's autograd.grad passes the taps too, with the gradient of something else.
-        if self._collector and (self._engine.in_backward or not backward_is_partial()):
-            self._collector.on_gradient(name, grad)
 
     def after_backward(self, loss: Tensor | None) -> None:
         self._engine.safety.call(LOSS_AND_RATE, self._vitals.after_backward, loss)

@@ -70,7 +70,7 @@ class Publisher:
         return self._findings
 
     def _wait_for_answer(self) -> None:
-        if self._engine.forked:
+        if self._engine.safety.forked:
             return
         self.drain()
         if not self._wait(lambda: self._answered >= self._asked, self._waits[0] if self._waits else 0):

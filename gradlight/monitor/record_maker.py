@@ -55,6 +55,7 @@ class RecordMaker:
     def __init__(self, engine: Engine, signals: SignalSet, options: Options, on_new: Callable[[Finding], None]) -> None:
         self._engine, self._layout, self._signals, self._ignore = engine, engine.loop.layout, signals, options.ignore
         self._described: dict[Family, set[str]] = defaultdict(set)
+        self._last_known: dict[Family, Any] = {}
         self._samples, self._withheld = 0, False
         self._losses = deque[tuple[int, float]](maxlen=1000)  # since the last check-up
         self._silent_taps: dict[str, bool] = {}
@@ -91,10 +92,7 @@ class RecordMaker:
         if plan.checkup:
             checkup = self._engine.safety.call(CHECKUPS, self._checkup, step, progress, merged, ranks)
             if checkup_scalars:
-                values = encoding.exact_scalars(
-                    tuple(checkup_scalars), np.array([*checkup_scalars.values()], np.float64)
-                )
-                self._engine.events.write(encoding.event(step, values), evidence=False)
+                self._engine.events.write(encoding.event(step, encoding.exact_scalars(checkup_scalars)), evidence=False)
         if self._trouble and (plan.checkup or plan.trouble):
             self._engine.safety.call(part_of("divergence"), self._trouble.look, step, merged)
         return Published(record, self._live.update(step, record, checkup, self._has_news()))
@@ -107,8 +105,7 @@ class RecordMaker:
 
     def write_logs(self, steps: dict[int, dict[str, float]]) -> None:
         for step, values in steps.items():
-            summary = encoding.exact_scalars(tuple(values), np.array(list(values.values())))
-            self._engine.events.write(encoding.event(step, summary), evidence=False)
+            self._engine.events.write(encoding.event(step, encoding.exact_scalars(values)), evidence=False)
 
     def write_history(self, updates: list[Vitals]) -> Published | None:
         """Returns the findings, if these updates have changed them."""
@@ -200,6 +197,7 @@ class RecordMaker:
             own = merged.names.get("concatenated", ()) if part == TAPS else _FAMILIES_OF.get(part, ())
             for family in (*own, *public):
                 merged.tables.pop(family, None)
+                merged.numbers.pop(family, None)
         return merged
 
     def _overview(self, merged: HostSample) -> dict[str, float]:
@@ -208,21 +206,23 @@ class RecordMaker:
             scalars[tags.GRAD_NORM] = merged.tables["grad"].global_norm
             if self._was_clipped(merged):
                 scalars[tags.GRAD_NORM_CLIPPED] = merged.tables["clipped"].global_norm
-        scalars |= {f"{tags.GRAD_NORM}/{index}": norm for index, norm in norms(merged.table("optimizers")).items()}
-        for tag, family in ((tags.LOSS, "loss"), (tags.LEARNING_RATE, "lr")):
-            for summary in merged.table(family).summaries().values():
-                scalars[tag] = math.nan if summary.nonfinite else summary.mean * summary.count
+        if "optimizers" in merged.tables:
+            scalars |= {f"{tags.GRAD_NORM}/{at}": norm for at, norm in norms(merged.tables["optimizers"]).items()}
+        for tag, name in ((tags.LOSS, "loss"), (tags.LEARNING_RATE, "lr")):
+            if (number := merged.finite(name)) is not None:
+                scalars[tag] = number
         return scalars
 
     def _was_clipped(self, merged: HostSample) -> bool:
         """Whether the gradients were changed, and then used."""
         before, after = merged.tables["grad"], merged.tables.get("clipped")
-        overflowed = self._engine.loop.scaler is not None and math.isnan(before.global_norm)
-        if after is None or merged.numbers.get("steps_left_out") or overflowed:
+        if after is None or merged.numbers.get("steps_left_out"):
+            return False
+        if self._engine.loop.scaler is not None and math.isnan(before.global_norm):  # an overflow
             return False
         if merged.numbers.get("steps_clipped") or before.keys != after.keys:
             return True
-        if np.array_equal(before.rows, after.rows):
+        if before is after or np.array_equal(before.rows, after.rows):
             return False
         return not np.allclose(list(norms(before).values()), list(norms(after).values()), 1e-5, 0, equal_nan=True)
 
@@ -234,6 +234,9 @@ class RecordMaker:
         manifest["params"] = merged.names.get("rows") or manifest["params"]
         known: dict[Family, Any] = {(PUBLIC, family): names for family, names in families.items()}
         known.update(manifest.items(), measured=grads.keys)
+        if known == self._last_known:
+            return
+        self._last_known = known
         if self._described and all(self._described[kind].issuperset(names) for kind, names in known.items()):
             return
         for kind, names in known.items():

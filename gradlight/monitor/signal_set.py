@@ -1,6 +1,10 @@
 """A run's signals: those that the user chose, and those that check-ups need."""
 
-from collections.abc import Iterable, Iterator
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from gradlight.checks.registry import built_in_checks, built_in_probes
 from gradlight.diff.fingerprints.signal import Fingerprints
@@ -12,6 +16,32 @@ from gradlight.signals.base import BuiltInSignal, Context
 from gradlight.signals.signal import Signal
 from gradlight.signals.strays import StrayGradients
 from gradlight.signals.units import Units
+
+_MOMENTS = {name for name in dir(BuiltInSignal) if callable(getattr(BuiltInSignal, name)) and name[0] != "_"}
+
+
+class Hearing(dict[str, Sequence[Any]]):
+    """For each moment of one update, the signals that have a method for it, and that apply."""
+
+    def __init__(self, signals: Sequence[Signal]) -> None:
+        self._signals, self._places = signals, _overriding(tuple(map(type, signals)))
+        super().__init__(dict.fromkeys(_MOMENTS - self._places.keys(), ()))
+
+    def __missing__(self, moment: str) -> Sequence[Any]:
+        signals = map(self._signals.__getitem__, self._places[moment])
+        self[moment] = [signal for signal in signals if not isinstance(signal, BuiltInSignal) or signal.applies]
+        return self[moment]
+
+
+@functools.lru_cache(maxsize=16)
+def _overriding(kinds: tuple[type[Signal], ...]) -> dict[str, list[int]]:
+    """The places of the kinds that have a method of their own for each moment. Users' signals have fewer moments."""
+    places = defaultdict(list)
+    for (place, kind), moment in itertools.product(enumerate(kinds), _MOMENTS):
+        is_able = issubclass(kind, BuiltInSignal) or hasattr(Signal, moment)
+        if is_able and getattr(kind, moment) is not getattr(BuiltInSignal, moment):
+            places[moment].append(place)
+    return dict(places)
 
 
 class SignalSet:

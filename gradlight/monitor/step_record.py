@@ -34,8 +34,8 @@ class StepRecord(Mapping[str, Summary]):
 
     @property
     def scalars(self) -> dict[str, float]:
-        names, values = self._columns()
-        return dict(zip(names, values.tolist(), strict=True))
+        columns, values = self._columns()
+        return dict(zip(columns.tags, values.tolist(), strict=True))
 
     @property
     def grad_norm(self) -> float | None:
@@ -58,18 +58,33 @@ class StepRecord(Mapping[str, Summary]):
     def __repr__(self) -> str:
         return f"StepRecord(step={self.step}, {self._both})"
 
-    def _columns(self) -> tuple[tuple[str, ...], Floats]:
-        tables = self._tables.items()
-        names = sum((_tags(family, tuple(table.keys)) for family, table in tables), ())
-        others = self._others
-        if len(tables) > 2:  # a signal's family, such as `weight`, may repeat a built-in tag
-            others = {tag: others[tag] for tag in sorted(others.keys() - names)}
-        values = [_statistics(table).ravel() for _, table in tables]
-        return names + tuple(others), np.concatenate([*values, list(others.values())])
+    def _columns(self) -> tuple["_Columns", Floats]:
+        rows = tuple([(family, tuple(table.keys)) for family, table in self._tables.items()])
+        columns = _planned_columns(rows, tuple(self._others))
+        values = [_statistics(table).ravel() for table in self._tables.values()]
+        return columns, np.concatenate([*values, list(map(self._others.__getitem__, columns.others))])
+
+
+class _Columns:
+    """The tags of a record that has these rows in each family, and these other scalars."""
+
+    def __init__(self, rows: tuple[tuple[str, tuple[str, ...]], ...], others: tuple[str, ...]) -> None:
+        own = [f"{family}_{each}/{name}" for family, names in rows for name in names for each in tags.STATISTICS]
+        # A signal's family, such as `weight`, may repeat a built-in tag.
+        self.others = sorted(set(others).difference(own)) if len(rows) > 2 else others
+        self.tags = (*own, *self.others)
+
+    @functools.cached_property
+    def encoder(self) -> encoding.Scalars:
+        return encoding.scalars(self.tags)
+
+
+_planned_columns = functools.lru_cache(maxsize=16)(_Columns)
 
 
 def encoded_scalars(record: StepRecord) -> bytes:
-    return encoding.exact_scalars(*record._columns())
+    columns, values = record._columns()
+    return columns.encoder.exact(values)
 
 
 def encoded_histograms(record: StepRecord) -> Iterator[bytes]:
@@ -77,15 +92,10 @@ def encoded_histograms(record: StepRecord) -> Iterator[bytes]:
         yield from histograms.encoded(family, table)
 
 
-@functools.lru_cache(maxsize=16)
-def _tags(family: str, names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(f"{family}_{statistic}/{name}" for name in names for statistic in tags.STATISTICS)
-
-
 def _statistics(table: Table[str]) -> Floats:
     """Columns in the order of `tags.STATISTICS`."""
     rows = table.rows
-    columns = rows[:, _SOURCES]
+    columns = rows.take(_SOURCES, 1)
     columns[:, 0] = table.norms
     columns[:, 5] /= np.maximum(rows[:, COUNT], 1)
     if rows[:, NONFINITE].any():

@@ -29,4 +29,5 @@ class Traffic(BuiltInSignal):
         totals = {
             tag: value for tag, value in merged.numbers.items() if isinstance(tag, str) and tag.startswith("comm_")
         }
-        return totals | {f"comm_grad_norm/{link}": norm for link, norm in norms(merged.table("comm")).items()}
+        of_gradients = norms(merged.tables["comm"]) if "comm" in merged.tables else {}
+        return totals | {f"comm_grad_norm/{link}": norm for link, norm in of_gradients.items()}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from gradlight.engine.layout import Layout
+from gradlight.engine.optimizers import ForEach
 from gradlight.model.names import Pattern, all_parameter_names, parameter_names, select_modules
 
 # Parameters that are not shown still count in the global norm. They share this label, which no name can be.
@@ -12,7 +13,11 @@ HIDDEN = ""
 
 
 class Labels:
-    """A parameter's label is its name, the name of the block that it is merged into, or `HIDDEN`."""
+    """A parameter's label is its name, the name of the block that it is merged into, or `HIDDEN`.
+
+    Attributes:
+        of: gives the labels of a list of parameters.
+    """
 
     def __init__(
         self,
@@ -26,7 +31,7 @@ class Labels:
         self._layout = layout
         self._labels: dict[Tensor, str] = {}
         self._names: dict[Tensor, str] = {}
-        self._last: tuple[list[int], list[str]]
+        self.of = ForEach(self.__getitem__)
         self._refresh()
 
     def _refresh(self) -> None:
@@ -45,7 +50,7 @@ class Labels:
             label = next((of_blocks[block] for block in outer if block in blocks), self._names[parameter])
             self._labels[parameter] = label if parameter in shown else HIDDEN
         self._order = [label for label in dict.fromkeys(self._labels.values()) if label != HIDDEN]
-        self._last = [], []
+        self.of.forget()
 
     def _block_label(self, name: str, block: nn.Module) -> str:
         """With the rank, if all of the block is this rank's own."""
@@ -57,12 +62,6 @@ class Labels:
             self._refresh()
         return self._labels.setdefault(parameter, HIDDEN)
 
-    def of(self, parameters: Sequence[Tensor]) -> list[str]:
-        """Each one's label. Step after step asks for the same parameters, so the last answer is kept."""
-        if (asked := list(map(id, parameters))) != self._last[0]:
-            self._last = asked, [self[parameter] for parameter in parameters]
-        return self._last[1]
-
     def by_name(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
         """Those of these parameters that are shown, under their own names, in the model's order."""
         wanted = {parameter for parameter in parameters if self[parameter] != HIDDEN}
@@ -71,6 +70,6 @@ class Labels:
     def shown(self, parameters: Sequence[Tensor]) -> list[str]:
         """The labels of these parameters in the model's order."""
         if (labels := self.of(parameters)) == self._order:
-            return list(labels)
+            return self._order
         wanted = set(labels)
         return [label for label in self._order if label in wanted]

@@ -1,8 +1,10 @@
 """A sampled step on its way from one rank's device to one table for all ranks."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -70,14 +72,20 @@ class Sample:
         a signal's name in the safety net: the public families that it added to.
     """
 
-    tallies: defaultdict[Family, Tally[str]] = field(default_factory=lambda: defaultdict(Tally))
-    numbers: defaultdict[Family, float] = field(default_factory=lambda: defaultdict(float))
-    names: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
-    details: defaultdict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    tallies: defaultdict[Family, Tally[str]] = field(default_factory=partial(defaultdict, Tally))
+    numbers: defaultdict[Family, float] = field(default_factory=partial(defaultdict, float))
+    names: defaultdict[str, list[Any]] = field(default_factory=partial(defaultdict, list))
+    details: defaultdict[str, dict[str, Any]] = field(default_factory=partial(defaultdict, dict))
     peaks: dict[Peak, Tensor] = field(default_factory=dict)
     records: dict[Note, Any] = field(default_factory=dict)
     kept: list[tuple[Family, Any]] = field(default_factory=list)  # small tensors, in any containers
     summed: Summed | None = None
+    addends: list[tuple[str, Tensor, float | Tensor]] = field(default_factory=list)
+
+    def add_to_number(self, name: str, value: Tensor, scale: float | Tensor = 1.0) -> None:
+        """Adds a tensor's one value as it is now, times the scale, once that has reached the host."""
+        value = value.detach().real
+        self.addends.append((name, value.to(torch.promote_types(value.dtype, torch.float32), copy=True), scale))
 
     def record(self, note: Note, value: Any) -> None:
         self.records[note] = _larger(self.records[note], value) if note in self.records else value
@@ -91,8 +99,20 @@ class Sample:
             self.names[kind].append(name)
 
     def concatenated_tally(self, family: Family) -> Tally[str]:
-        self.note("concatenated", family)
+        if family not in self.names["concatenated"]:
+            self.names["concatenated"].append(family)
         return self.tallies[family]
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    @staticmethod
+    def joined(samples: Sequence["Sample"]) -> "Sample":
+        """The first that is not empty, extended by the others."""
+        first, *others = list(filter(None, samples)) or [Sample()]
+        for other in others:
+            first.extend(other)
+        return first
 
     def extend(self, other: "Sample") -> None:
         for family, tally in other.tallies.items():
@@ -108,21 +128,29 @@ class Sample:
         for note, value in other.records.items():
             self.record(note, value)
         self.kept += other.kept
+        self.addends += other.addends
 
     def start_copy(self) -> HostCopy:
-        tallied = (tensor for tally in self.tallies.values() for tensor in tally.tensors())
-        recorded = filter(torch.is_tensor, self.records.values())
-        return HostCopy([*tallied, *self.peaks.values(), *recorded, *tensors_in(self.kept)])
+        values = [*self.peaks.values(), *self.records.values(), *(tensors_in(self.kept) if self.kept else ())]
+        for tally in self.tallies.values():
+            values += tally.tensors()
+        for _, *factors in self.addends:
+            values += factors
+        return HostCopy([value for value in values if isinstance(value, Tensor)])
 
     def on_host(self, copy: HostCopy, off: dict[str, str]) -> "HostSample":
-        tables = {family: tally.table(copy) for family, tally in self.tallies.items() if tally}
+        made = {tally: tally.table(copy) for tally in set(self.tallies.values()) if tally}  # families may share one
+        tables = {family: made[tally] for family, tally in self.tallies.items() if tally in made}
+        numbers = dict(self.numbers)
+        for name, value, scale in self.addends:
+            factor = copy[scale].item() if isinstance(scale, Tensor) else scale
+            numbers[name] = numbers.get(name, 0.0) + copy[value].item() * factor
         peaks = {key: copy[values] for key, values in self.peaks.items()}
         records = {note: copy[own].item() if isinstance(own, Tensor) else own for note, own in self.records.items()}
         if self.summed:
             self.summed.arrive()
-        own = dict(self.numbers), dict(self.names), dict(self.details)
-        kept = map_where(is_tensor, copy.__getitem__, self.kept)
-        return HostSample(tables, *own, peaks, records, off, self.summed, kept)
+        kept = map_where(is_tensor, copy.__getitem__, self.kept) if self.kept else []
+        return HostSample(tables, numbers, dict(self.names), dict(self.details), peaks, records, off, self.summed, kept)
 
 
 @dataclass
@@ -150,6 +178,11 @@ class HostSample:
     def peaks_of(self, family: str) -> dict[str, NDArray[np.float32]]:
         return {name: values for (own, name, _), values in self.peaks.items() if own == family}
 
+    def finite(self, name: str) -> float | None:
+        """One of the numbers, or NaN if it is infinite."""
+        number = self.numbers.get(name)
+        return number if number is None or math.isfinite(number) else math.nan
+
     def table(self, family: Family) -> Table[str]:
         return self.tables.get(family) or Table()
 
@@ -175,11 +208,14 @@ class HostSample:
                 tables[family].append(table)
             numbers.update(part.numbers)
             for kind, listed in part.names.items():
-                names[kind] = _interleaved(names[kind], listed) if kind in ("params", "rows") else names[kind] + listed
+                if kind in ("params", "rows"):
+                    names[kind] = _interleaved(names[kind], listed)
+                else:
+                    names[kind] = list(dict.fromkeys(names[kind] + listed))
         merged = HostSample(
             {family: parts[0] if len(parts) == 1 else Table.merged(parts) for family, parts in tables.items()},
             dict(numbers),
-            {kind: list(dict.fromkeys(listed)) for kind, listed in names.items()},
+            dict(names),
             dict(details),
             peaks,
             records,
@@ -188,14 +224,14 @@ class HostSample:
         taps, incomplete = merged.names.get("taps", []), merged.names.get("incomplete", ())
         for family in merged.tables.keys() & concatenated:
             order = dict.fromkeys([*taps, *merged.tables[family].keys])
-            merged.tables[family] = merged.tables[family].only(name for name in order if name not in incomplete)
+            merged.tables[family] = merged.tables[family].only([name for name in order if name not in incomplete])
         return merged
 
 
 def _interleaved(known: list[str], others: list[str]) -> list[str]:
     """Both in the model's order: a name that only `others` has, such as an expert's, goes before the next known one."""
     if not known or others == known:
-        return list(others)
+        return others
     seen, before, new = set(known), {}, list[str]()
     for name in others:
         if name not in seen:

@@ -37,7 +37,7 @@ class StrayGradients(BuiltInSignal):
 
     def end_update(self) -> None:
         before, self._before, labels = self._before, None, self.context.labels
-        if before is None:
+        if before is None or not self.context.strays:
             return
         now = (
             (p, p.grad, before.get(p)) for p in self.context.strays if p.grad is not None and p not in self._too_large

@@ -25,8 +25,8 @@ class Underflow(BuiltInSignal):
         self.context.pending.concatenated_tally("underflow").add([(name, grad)], histogram=True)
 
     def scalars(self, merged: HostSample) -> dict[str, float]:
-        table = merged.table("underflow")
-        if table.bins is None:
+        table = merged.tables.get("underflow")
+        if table is None or table.bins is None:
             return {}
         rows, places, counts = table.bins
         shares = np.bincount(rows, counts * _SUBNORMAL[places], len(table.keys)) / np.maximum(table.rows[:, COUNT], 1)

@@ -8,6 +8,12 @@ import torch
 foreach_copy_ = torch._foreach_copy_
 
 
+def end_to_end(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A flat copy of their values. Flattening each one in Python would take twice as long."""
+    joined = torch._C._nn.flatten_dense_tensors(tensors)
+    return joined if tensors[1:] else joined.clone()
+
+
 def cache_if_possible(compiled: Any) -> Any:
     """Has numba keep a function's code on disk. Where its own `cache=True` would raise, this compiles again."""
     with contextlib.suppress(Exception):  # no folder is writable

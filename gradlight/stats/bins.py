@@ -18,7 +18,7 @@ _PLACE_OF[ascending(np.arange(BINS))] = np.arange(_SIZE)
 class Bins(NamedTuple):
     """Histogram `rows[i]` has `counts[i]` values between `EDGES[places[i]]` and the next edge.
 
-    The entries are sorted by row and then by place.
+    The entries are sorted by row and then by place, and each bin has one at most, unless a method says otherwise.
     """
 
     rows: Ints
@@ -29,35 +29,41 @@ class Bins(NamedTuple):
     def of_kernel(counts: Ints) -> "Bins":
         """From a kernel's counts, which have one row for each tensor."""
         cells = np.flatnonzero(counts != 0)
-        return _summed(cells // BINS, _PLACE_OF[cells % BINS], counts.ravel()[cells])
+        return Bins(cells // BINS, _PLACE_OF[cells % BINS], counts.ravel()[cells]).summed()
 
     @staticmethod
     def of_values(values: NDArray[Any], sizes: Ints, scale: float) -> "Bins":
         """From tensors of these sizes, laid end to end. Their values get the bins that a kernel would give them."""
         with np.errstate(over="ignore", invalid="ignore"):
             scaled = (values.astype(np.float64) * scale).clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
-        cells = np.repeat(np.arange(len(sizes)) * BINS, sizes) + _PLACE_OF[scaled.view(np.uint32) >> BIN_SHIFT]
-        cells, counts = np.unique(cells[np.isfinite(values) & (values != 0)], return_counts=True)
-        return Bins(*np.divmod(cells, BINS), counts)
+        cells = np.repeat(np.arange(len(sizes)) * BINS, sizes) + _PLACE_OF.take(scaled.view(np.uint32) >> BIN_SHIFT)
+        cells = cells[np.isfinite(values) & (values != 0)].astype(np.int32)  # which numpy sorts twice as fast
+        cells, counts = np.unique(cells, return_counts=True)
+        rows = cells.astype(np.int64) // BINS
+        return Bins(rows, cells - rows * BINS, counts)
 
     @staticmethod
-    def merged(parts: Sequence[tuple["Bins", Ints]]) -> "Bins":
-        """Each part comes with a new row for each of its own, or -1 to drop it. Rows that meet are added."""
-        moved = [(targets[part.rows], part.places, part.counts) for part, targets in parts]
-        return _summed(*map(np.concatenate, zip(*moved, strict=True)))
+    def joined(parts: Sequence["Bins | None"]) -> "Bins | None":
+        """Not yet `summed`. None if no part has histograms."""
+        given = [part for part in parts if part is not None]
+        return Bins(*map(np.concatenate, zip(*given, strict=True))) if given else None
+
+    def moved(self, targets: Ints) -> "Bins":
+        """With a new row for each old one, or -1 to drop it. Not yet `summed`."""
+        return Bins(targets[self.rows], self.places, self.counts)
+
+    def summed(self) -> "Bins":
+        """Sorts the entries, adds those of one bin, and drops those whose row or place is -1."""
+        rows, places, counts = self
+        cells = rows * BINS + places
+        if (cells[1:] > cells[:-1]).all() and min(rows.min(initial=0), places.min(initial=0)) >= 0:
+            return self
+        order = np.argsort(cells, kind="stable")
+        order = order[((rows >= 0) & (places >= 0))[order]]
+        starts = np.flatnonzero(np.diff(cells[order], prepend=-1))
+        return Bins(rows[order[starts]], places[order[starts]], np.add.reduceat(counts[order], starts))
 
     def dense(self, rows: int) -> Ints:
         counts = np.zeros((rows, _SIZE), np.int64)
         counts[self.rows, self.places] = self.counts
         return counts
-
-
-def _summed(rows: Ints, places: Ints, counts: Ints) -> Bins:
-    """Sorts the entries, adds those of one bin, and drops those whose row or place is -1."""
-    cells = rows * BINS + places
-    if (cells[1:] > cells[:-1]).all() and min(rows.min(initial=0), places.min(initial=0)) >= 0:
-        return Bins(rows, places, counts)
-    order = np.argsort(cells, kind="stable")
-    order = order[((rows >= 0) & (places >= 0))[order]]
-    starts = np.flatnonzero(np.diff(cells[order], prepend=-1))
-    return Bins(rows[order[starts]], places[order[starts]], np.add.reduceat(counts[order], starts))

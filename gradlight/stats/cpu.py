@@ -27,7 +27,7 @@ def _scan(
     scan: Callable[..., None], pieces: NDArray[np.int64], scale: float, bins: NDArray[np.int64]
 ) -> NDArray[np.float64]:
     rows = np.empty((len(pieces), COLUMNS))
-    size = int(pieces[:, 1].sum())
+    size = sum(pieces[:, 1].tolist())
     threads = min(torch.get_num_threads(), size // PIECE)
     if threads < 2:
         scan(pieces, scale, rows, bins)

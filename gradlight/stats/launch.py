@@ -1,15 +1,17 @@
 """From tensors of any kind to as few kernel launches as possible, and from their results to the host's arrays."""
 
+import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gradlight.stats import portable
+from gradlight.stats._compat import end_to_end
 from gradlight.stats.bins import Bins, Ints
 from gradlight.stats.columns import BINS, COLUMNS, COUNT, ZEROS, Partial
 from gradlight.stats.kernels import fast_kernel
@@ -20,7 +22,12 @@ from gradlight.stats.transfer import HostCopy
 SMALL = BINS // 2
 HISTOGRAMS = 256  # in one launch, as each has 16 kB of counters
 
-_kind = operator.attrgetter("device", "dtype", "__class__", "layout", "is_nested")
+# Tensors share a launch only if they agree in all of these.
+_TRAITS: list[Callable[[Tensor], Any]] = [
+    *map(operator.attrgetter, ("layout", "is_nested", "device", "dtype")),
+    type,
+    Tensor.is_neg,
+]
 
 
 class _SmallValues(NamedTuple):
@@ -68,27 +75,29 @@ def is_plain(tensor: Tensor) -> bool:
     return is_dense(tensor) and not tensor.is_complex() and not tensor.is_neg()
 
 
-@torch.no_grad()
-def launches(tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> list[tuple[list[int], Launch]]:
+def launches(tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> list[tuple[Ints, Launch]]:
     """Each launch comes with the places of the tensors that it read."""
-    kinds = [map(_kind, tensors), map(Tensor.is_neg, tensors)]
-    if histogram:
-        kinds.append(tensor.numel() <= SMALL for tensor in tensors)
-    groups = defaultdict(list)
-    for place, kind in enumerate(zip(*kinds, strict=True)):
-        groups[kind].append(place)
+    sizes = tuple(map(Tensor.numel, tensors)) if histogram else None
     made = []
-    for places in _at_most(groups.values(), HISTOGRAMS if histogram else len(tensors)):
-        group = [tensors[place] for place in places]
-        if group[0].layout is torch.strided and not group[0].is_nested:
-            made.append((places, _launch(group, scale, histogram)))
-        else:
-            made += [([place], _launch_on_stored_values(tensors[place], scale, histogram)) for place in places]
+    with torch.set_grad_enabled(False):
+        for places, listed in _plan(sizes, *[tuple(map(trait, tensors)) for trait in _TRAITS]):
+            group = list(map(tensors.__getitem__, listed))
+            is_strided = group[0].layout is torch.strided and not group[0].is_nested
+            made.append((places, (_launch if is_strided else _launch_on_stored_values)(group, scale, histogram)))
     return made
 
 
-def _at_most(groups: Iterable[list[int]], size: int) -> Iterator[list[int]]:
-    return (group[start : start + size] for group in groups for start in range(0, len(group), size))
+@functools.lru_cache(maxsize=64)
+def _plan(sizes: tuple[int, ...] | None, *traits: tuple[Any, ...]) -> list[tuple[Ints, list[int]]]:
+    """The places of the tensors that share each launch, as an array and as a list. Histograms need the `sizes`."""
+    groups = defaultdict(list)
+    for place, kind in enumerate(zip(*traits, strict=True)):
+        groups[(*kind, sizes and sizes[place] <= SMALL)].append(place)
+    shared = []
+    for (layout, is_nested, *_), places in groups.items():
+        most = 1 if is_nested or layout is not torch.strided else HISTOGRAMS if sizes else len(places)
+        shared += [places[start : start + most] for start in range(0, len(places), most)]
+    return [(np.array(places), places) for places in shared]
 
 
 def _launch(tensors: list[Tensor], scale: float | Tensor, histogram: bool) -> Launch:
@@ -96,24 +105,25 @@ def _launch(tensors: list[Tensor], scale: float | Tensor, histogram: bool) -> La
     if tensors[0].is_complex():
         tensors = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
     first = tensors[0]
-    kernel = fast_kernel(first.device, first.dtype) if is_plain(first) else portable.run
+    kernel = fast_kernel(first.device, first.dtype) if (plain := is_plain(first)) else portable.run
     factor = scale.to(first.device) if isinstance(scale, Tensor) else scale
-    is_small = histogram and is_plain(first) and first.numel() <= SMALL
+    is_small = histogram and plain and first.numel() <= SMALL
     partial = kernel(tensors, factor, histogram and not is_small)
     if partial.bins is not None:
         copy = HostCopy([partial.bins])
         return Launch(partial._replace(bins=copy.release(partial.bins)), histograms=copy)
     if not is_small:
         return Launch(partial)
-    values = torch.cat([tensor.flatten() for tensor in tensors])
+    values = end_to_end(tensors)
     values = values if values.dtype is torch.float64 else values.float()
     factor = factor if isinstance(factor, Tensor) else torch.tensor(factor, dtype=torch.float64, device="cpu")
-    copy, sizes = HostCopy([values, factor]), np.array([tensor.numel() for tensor in tensors])
+    copy, sizes = HostCopy([values, factor]), np.array(list(map(Tensor.numel, tensors)))
     return Launch(partial, _SmallValues(copy.release(values), sizes, copy.release(factor)), histograms=copy)
 
 
-def _launch_on_stored_values(tensor: Tensor, scale: float | Tensor, histogram: bool) -> Launch:
-    """For a nested or a sparse tensor. Repeated indices are summed first, and the original stays as it is."""
+def _launch_on_stored_values(tensors: list[Tensor], scale: float | Tensor, histogram: bool) -> Launch:
+    """For one nested or sparse tensor. Repeated indices are summed first, and the original stays as it is."""
+    (tensor,) = tensors
     if tensor.is_nested:
         return _launch([tensor.contiguous().values()], scale, histogram)
     values = (tensor.coalesce() if tensor.is_sparse else tensor).values()

@@ -1,5 +1,6 @@
 """Reading a tensor of any strides without copying more than a bounded part of it."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -78,27 +79,30 @@ def pieces(tensors: Sequence[Tensor], limit: int) -> Iterator[NDArray[np.int64]]
     One table holds all the tensors without gaps. A tensor with gaps comes as copies of a part at a time, each of
     which lives only until the next table is asked for.
     """
-    without_gaps: list[int] = []
-    for owner, tensor in enumerate(tensors):
-        contiguous = tensor.is_contiguous() or (tensor := in_memory_order(tensor)).is_contiguous()
-        if contiguous and (at := tensor.data_ptr()):  # autograd's lazy zeros have no address
-            without_gaps += (at, tensor.numel(), owner)
+    addresses, width = list(map(Tensor.data_ptr, tensors)), tensors[0].element_size()
+    sizes: list[int | None] = list(map(Tensor.numel, tensors))
+    is_simple = list(map(Tensor.is_contiguous, tensors))
+    for owner in () if all(is_simple) and all(addresses) else range(len(tensors)):
+        # Autograd's lazy zeros have no address.
+        if addresses[owner] and (is_simple[owner] or in_memory_order(tensors[owner]).is_contiguous()):
             continue
+        tensor, sizes[owner] = in_memory_order(tensors[owner]), None
         buffer = torch.empty(min(tensor.numel(), COPY), dtype=tensor.dtype, device=tensor.device)
         for chunk in chunks(tensor, COPY):
             copy = buffer[: chunk.numel()].view(chunk.shape).copy_(chunk)
-            yield cut([copy.data_ptr(), copy.numel(), owner], limit, copy.element_size())
-    yield cut(without_gaps, limit, tensors[0].element_size())
+            yield cut((copy.numel(),), limit, width) + np.array([copy.data_ptr(), 0, owner])
+    table = cut(tuple(sizes), limit, width).copy()
+    table[:, 0] += np.array(addresses, np.int64)[table[:, 2]]
+    yield table
 
 
-def cut(flat: list[int], limit: int, width: int) -> NDArray[np.int64]:
-    """Rows of (address, length, owner), cut so that none is longer than `limit` values of `width` bytes."""
-    rows = np.array(flat, np.int64).reshape(-1, 3)
-    if rows[:, 1].max(initial=0) <= limit:
-        return rows
-    counts = -(-rows[:, 1] // limit)
+@functools.lru_cache(maxsize=64)
+def cut(sizes: tuple[int | None, ...], limit: int, width: int) -> NDArray[np.int64]:
+    """Rows of (offset in bytes, length, owner), none of them longer than `limit` values of `width` bytes. A size of
+    None gets no row."""
+    rows = np.array([(0, size, owner) for owner, size in enumerate(sizes) if size is not None], np.int64).reshape(-1, 3)
+    counts = np.maximum(-(-rows[:, 1] // limit), 1)
     rows = rows.repeat(counts, 0)
     offsets = (np.arange(len(rows)) - (np.cumsum(counts) - counts).repeat(counts)) * limit
-    rows[:, 0] += offsets * width
-    rows[:, 1] = np.minimum(rows[:, 1] - offsets, limit)
+    rows[:, 0], rows[:, 1] = offsets * width, np.minimum(rows[:, 1] - offsets, limit)
     return rows

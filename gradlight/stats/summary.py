@@ -1,5 +1,6 @@
 """Summaries on the host: one at a time for people, and a table at a time for speed."""
 
+import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -64,10 +65,16 @@ def _summary(row: list[float], histogram: Histogram | None) -> Summary:
     return Summary(int(count), int(nonfinite), int(zeros), mean, std, abs_mean, abs_max, histogram)
 
 
+@functools.lru_cache(maxsize=64)
+def _order_if_distinct(groups: bytes) -> Ints | None:
+    listed = np.frombuffer(groups, np.int64)
+    return np.argsort(listed) if np.bincount(listed).max(initial=1) == 1 else None
+
+
 def merge_rows(rows: Floats, groups: Ints, size: int) -> Floats:
     """Merges the rows of each group, in units of the group's largest value so that squares stay in range."""
-    if len(groups) == size and np.bincount(groups).max(initial=1) == 1:  # each group has one row
-        return rows[np.argsort(groups)]
+    if len(groups) == size and (order := _order_if_distinct(groups.tobytes())) is not None:
+        return rows.take(order, 0)
 
     def total(values: Floats) -> Floats:
         return np.bincount(groups, values, size).astype(np.float64, copy=False)
@@ -87,9 +94,19 @@ def merge_rows(rows: Floats, groups: Ints, size: int) -> Floats:
     return merged
 
 
+@functools.lru_cache(maxsize=64)
+def numbered(keys: tuple[Any, ...]) -> tuple[list[Any], Ints]:
+    """The distinct keys in the order they first appear, and the place among them of each one given."""
+    places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+    return list(places), np.array([places[key] for key in keys], np.int64)
+
+
 @dataclass
 class Table(Generic[Key]):
-    """Many summaries as one array. A key may have several rows until `merged` is called."""
+    """Many summaries as one array. A key may have several rows until `merged` is called.
+
+    Tables share their lists of keys, so those are never changed.
+    """
 
     keys: list[Key] = field(default_factory=list)
     rows: Floats = field(default_factory=lambda: np.zeros((0, COLUMNS)))
@@ -103,35 +120,26 @@ class Table(Generic[Key]):
             self.bins = Bins.of_kernel(np.array(counts)) if old else None
 
     @staticmethod
-    def numbered(keys: Sequence[Key]) -> tuple[list[Key], Ints]:
-        """The distinct keys in the order they first appear, and the place among them of each one given."""
-        distinct = list(dict.fromkeys(keys))
-        if len(distinct) == len(keys):
-            return distinct, np.arange(len(keys))
-        places = {key: place for place, key in enumerate(distinct)}
-        return distinct, np.array([places[key] for key in keys])
-
-    @staticmethod
     def merged(tables: Iterable["Table[Key]"]) -> "Table[Key]":
         """One row for each key, in the order the keys first appear."""
         parts = [Table[Key](), *tables]
-        keys, groups = Table.numbered([key for part in parts for key in part.keys])
+        keys, groups = numbered(tuple(key for part in parts for key in part.keys))
         targets = np.split(groups, np.cumsum([len(part.keys) for part in parts[:-1]], dtype=np.int64))
-        bins = [(part.bins, own) for part, own in zip(parts, targets, strict=True) if part.bins is not None]
+        bins = Bins.joined([part.bins and part.bins.moved(own) for part, own in zip(parts, targets, strict=True)])
         rows = merge_rows(np.concatenate([part.rows for part in parts]), groups, len(keys))
-        return Table(keys, rows, Bins.merged(bins) if bins else None)
+        return Table(keys, rows, bins and bins.summed())
 
     def take(self, places: Sequence[int]) -> "Table[Key]":
         taken = Table([self.keys[place] for place in places], self.rows[list(places)])
         if self.bins is not None:
             targets = np.full(len(self.keys), -1)
             targets[list(places)] = np.arange(len(places))
-            taken.bins = Bins.merged([(self.bins, targets)])
+            taken.bins = self.bins.moved(targets).summed()
         return taken
 
     def only(self, keys: Iterable[Key]) -> "Table[Key]":
         """The rows of those of `keys` that are here, in that order."""
-        if (keys := list(keys)) == self.keys:
+        if keys == self.keys or (keys := list(keys)) == self.keys:
             return self
         places = {key: place for place, key in enumerate(self.keys)}
         return self.take([places[key] for key in keys if key in places])

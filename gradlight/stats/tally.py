@@ -12,7 +12,7 @@ from gradlight.stats.bins import Bins, Ints
 from gradlight.stats.columns import COLUMNS
 from gradlight.stats.launch import Launch, is_plain, launches
 from gradlight.stats.memory import LEAST_BYTES
-from gradlight.stats.summary import Floats, Key, Summary, Table, merge_rows
+from gradlight.stats.summary import Floats, Key, Summary, Table, merge_rows, numbered
 from gradlight.stats.transfer import HostCopy
 
 Name = TypeVar("Name", bound=Hashable)
@@ -30,6 +30,9 @@ class _Rows(NamedTuple):
     rows: Floats
     places: Ints
     bins: Bins | None
+
+    def shifted(self, by: int) -> "_Rows":
+        return _Rows(self.rows, self.places + by, self.bins and self.bins._replace(rows=self.bins.rows + by))
 
 
 class _Sent:
@@ -51,20 +54,25 @@ class _Sent:
         if isinstance(state := self._state, HostCopy):
             rows, places, bins = _on_host(launched, state)
             distinct, groups = np.unique(places, return_inverse=True)
-            self._state = state = _Rows(merge_rows(rows, groups, len(distinct)), distinct, bins)
+            self._state = state = _Rows(merge_rows(rows, groups, len(distinct)), distinct, bins and bins.summed())
             self._launches = []
         return state
 
 
 def _on_host(launched: list[tuple[Ints, Launch]], copy: HostCopy) -> _Rows:
-    rows, owners, bins = [np.zeros((0, COLUMNS))], [np.zeros(0, np.int64)], []
+    parts = []
     for places, launch in launched:
-        own_rows, own_owners, own_bins = launch.on_host(copy)
-        rows.append(own_rows)
-        owners.append(places[own_owners])
-        if own_bins is not None:
-            bins.append((own_bins, places))
-    return _Rows(np.concatenate(rows), np.concatenate(owners), Bins.merged(bins) if bins else None)
+        rows, owners, bins = launch.on_host(copy)
+        parts.append(_Rows(rows, places[owners], bins and bins.moved(places)))
+    return _joined(parts)
+
+
+def _joined(parts: list[_Rows]) -> _Rows:
+    if len(parts) == 1:
+        return parts[0]
+    rows = np.concatenate([np.zeros((0, COLUMNS)), *(part.rows for part in parts)])
+    places = np.concatenate([np.zeros(0, np.int64), *(part.places for part in parts)])
+    return _Rows(rows, places, Bins.joined([part.bins for part in parts]))
 
 
 class Tally(Generic[Key]):
@@ -84,27 +92,30 @@ class Tally(Generic[Key]):
 
     def add(self, items: Iterable[tuple[Key, Tensor]], *, scale: float | Tensor = 1.0, histogram: bool = False) -> None:
         """Takes the tensors' values as they are now, multiplied by `scale`, which is positive."""
-        keys, tensors = [], []
-        for key, tensor in items:
-            keys.append(key)
-            tensors.append(tensor)
+        if listed := list(items):
+            keys, tensors = zip(*listed, strict=True)
+            self.add_each(keys, tensors, scale, histogram)
+
+    def add_each(self, keys: Sequence[Key], tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> None:
+        """As `add`, with the keys and the tensors apart."""
         with _adding:
             first = len(self._keys)
-            self._make_room()
-            if len(tensors) == 1 and is_plain(only := tensors[0]) and only.numel() <= LARGEST_WAITING:
+            if len(tensors) == 1 and is_plain(only := tensors[0]) and (size := only.numel()) <= LARGEST_WAITING:
                 copy = (only.detach() if only.requires_grad else only).clone()
                 self._waiting.append((first, copy, (scale, histogram)))
-                self._waiting_values += max(copy.numel(), LEAST_BYTES // 4)
+                self._waiting_values += max(size, LEAST_BYTES // 4)
             elif tensors:
-                self._launch(np.arange(first, first + len(keys)), tensors, scale, histogram)
+                self._make_room()
+                self._keep([(first + places, launch) for places, launch in launches(tensors, scale, histogram)])
             self._keys += keys
             if self._waiting_values >= MOST_WAITING:
+                self._make_room()
                 self._launch_waiting()
 
-    def _launch(self, places: Ints, tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> None:
-        for chosen, launch in launches(tensors, scale, histogram):
-            self._launches.append((places[chosen], launch))
-            self._row_bytes += launch.rows.nbytes + LEAST_BYTES
+    def _keep(self, launched: list[tuple[Ints, Launch]]) -> None:
+        self._launches += launched
+        for _, launch in launched:
+            self._row_bytes += launch.partial.rows.nbytes + LEAST_BYTES
 
     def _make_room(self) -> None:
         """A kernel leaves up to thousands of rows for a tensor, and an update may add thousands of tensors."""
@@ -122,7 +133,8 @@ class Tally(Generic[Key]):
             groups[options][place] = tensor
         self._waiting, self._waiting_values = [], 0
         for options, group in groups.items():
-            self._launch(np.array(list(group)), list(group.values()), *options)
+            places = np.array(list(group))
+            self._keep([(places[chosen], launch) for chosen, launch in launches(list(group.values()), *options)])
 
     def extend(self, other: "Tally[Key]") -> None:
         with _adding:
@@ -159,13 +171,10 @@ class Tally(Generic[Key]):
     def table(self, copy: HostCopy | None = None) -> Table[Key]:
         """One row for each key. Waits for the device; `copy` is a transfer of `tensors()` begun earlier."""
         copy = copy or HostCopy(self.tensors())
-        keys, row_of = Table.numbered(self._keys)
-        parts = [(sent.merged(), row_of[shift:]) for shift, sent in self._sent]
-        parts.append((_on_host(self._launches, copy), row_of))
-        owners = np.concatenate([targets[part.places] for part, targets in parts])
-        merged = merge_rows(np.concatenate([part.rows for part, _ in parts]), owners, len(keys))
-        bins = [(part.bins, targets) for part, targets in parts if part.bins is not None]
-        table = Table(keys, merged, Bins.merged(bins) if bins else None)
+        keys, row_of = numbered(tuple(self._keys))
+        parts = [sent.merged().shifted(shift) for shift, sent in self._sent]
+        rows, places, bins = _joined([*parts, _on_host(self._launches, copy)])
+        table = Table(keys, merge_rows(rows, row_of[places], len(keys)), bins and bins.moved(row_of).summed())
         return table.only(key for key in keys if key not in self._dropped) if self._dropped else table
 
 

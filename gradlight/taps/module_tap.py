@@ -1,47 +1,60 @@
 """Taps on a module's outputs. They are tensor hooks, which leave the values and the graph as they are."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gradlight.model._compat import compiled_call, inside_transform, version, view_base
+from gradlight.model._compat import compiled_call, forward_hook_count, inside_transform, version, view_base
 from gradlight.model.hooks import AroundCompiledCall, ModuleHook
 from gradlight.model.pytree import map_tensors, tensors_in
 from gradlight.taps.compiled_tap import compiled_tap, tap_number
-from gradlight.taps.listeners import Listener
+
+if TYPE_CHECKING:
+    from gradlight.taps.selection import Taps
 
 
 class ModuleTap:
-    """While the listener is armed, reports every tensor that the module returns, and then its gradient."""
+    """While the taps are armed, reports every tensor that the module returns, and then its gradient."""
 
-    def __init__(self, name: str, module: nn.Module, listener: Listener, run: Callable[..., Any]) -> None:
-        self._name, self._listener, self._run = name, listener, run
+    def __init__(self, name: str, module: nn.Module, taps: "Taps") -> None:
+        self._name, self._module, self._taps = name, module, taps
         self._leaves: dict[Tensor, RemovableHandle] = {}
         self._views: list[tuple[Tensor, int]] = []
         self._number = tap_number(name, explicit=False)
         hook = AroundCompiledCall if compiled_call(module) else ModuleHook
-        self._forward_hook = hook(module, self._after_forward)
+        self._forward_hook: ModuleHook | AroundCompiledCall | None = hook(module, self._after_forward)
+
+    def rest(self) -> None:
+        """Takes the hook away, as even an idle one sends each call of the module down torch's slow path. Beside other
+        hooks it stays, to keep its place among them."""
+        if isinstance(self._forward_hook, ModuleHook) and forward_hook_count(self._module) == 1:
+            self._forward_hook.remove()
+            self._forward_hook = None
+
+    def wake(self) -> None:
+        self._forward_hook = self._forward_hook or ModuleHook(self._module, self._after_forward, prepend=True)
 
     def _after_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if torch.compiler.is_compiling():
             if not torch.is_grad_enabled():
                 return None
             return map_tensors(lambda t: compiled_tap(t, self._number) if t.requires_grad else t, output)
-        if self._listener.armed:
-            self._run(self._report, (args, kwargs), output)
+        if self._taps.armed:
+            self._taps.run(self._report, (args, kwargs), output)
         return None
 
     def _report(self, inputs: Any, output: Any) -> None:
-        tensors = [output] if isinstance(output, Tensor) else list(dict.fromkeys(tensors_in(output)))
-        for tensor in tensors:
-            self._listener.on_forward(self._name, False, tensor)
-        if torch.is_grad_enabled():
-            targets = [_target(t, inputs) for t in tensors if t.requires_grad and not inside_transform(t)]
-            for target in dict.fromkeys(targets):
-                self._hook(target)
+        targets = {}
+        for tensor in (output,) if isinstance(output, Tensor) else dict.fromkeys(tensors_in(output)):
+            if (is_transformed := inside_transform(tensor)) or self._taps.wants_outputs:
+                self._taps.on_forward(self._name, False, tensor)
+            if tensor.requires_grad and not is_transformed and torch.is_grad_enabled():
+                target = tensor if view_base(tensor) is None else _target(tensor, inputs)
+                targets[id(target)] = target
+        for target in targets.values():
+            self._hook(target)
 
     def _hook(self, tensor: Tensor) -> None:
         # Reading grad_fn also refreshes a view that was changed through an alias; without that,
@@ -49,6 +62,7 @@ class ModuleTap:
         if tensor.grad_fn is None:
             if tensor not in self._leaves:  # a leaf outlives the step, and keeps its hooks
                 self._leaves[tensor] = tensor.register_hook(self._fire)
+                self._taps.unfinished[self._name] = self
             return
         tensor.register_hook(self._fire)
         if view_base(tensor) is not None:
@@ -56,10 +70,11 @@ class ModuleTap:
             if not witness.is_nested:
                 witness.data = witness.new_empty(0)  # but keeps no memory alive
             self._views.append((witness, version(witness)))
+            self._taps.unfinished[self._name] = self
 
     def _fire(self, grad: Tensor | None) -> None:
-        if grad is not None:
-            self._listener.on_gradient(self._name, False, grad)
+        if grad is not None and self._taps.armed and not inside_transform(grad):
+            self._taps.run(self._taps.sink, self._name, grad)
 
     def finish(self) -> bool:
         """Ends a step. False if a hooked view was changed in place, which makes autograd bypass the hook."""
@@ -71,7 +86,9 @@ class ModuleTap:
 
     def remove(self) -> None:
         self.finish()
-        self._forward_hook.remove()
+        if self._forward_hook:
+            self._forward_hook.remove()
+        del self._module  # a graph that is still alive holds this tap
 
 
 def _target(output: Tensor, inputs: Any) -> Tensor:

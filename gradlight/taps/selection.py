@@ -1,13 +1,15 @@
 """A chosen set of taps, on modules and explicit, and the one place where their tensors arrive."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from gradlight.model._compat import in_training_forward, inside_transform
+from gradlight.model._compat import compilation_start, in_training_forward, inside_transform
 from gradlight.model.names import Pattern, known_names, select_modules
+from gradlight.model.patching import wrapped
 from gradlight.taps.listeners import listeners
 from gradlight.taps.module_tap import ModuleTap
 from gradlight.taps.tap import Tap
@@ -41,10 +43,11 @@ class Taps:
     ) -> None:
         self.armed, self.wants_outputs = False, True
         self._model, self._chosen, self._exclude = model, chosen, exclude
-        self._on_gradient, self._on_output, self._run = on_gradient, on_output, run
+        self.sink, self._on_output, self.run = on_gradient, on_output, run
         self._explicit: dict[str, str | None] = {}  # each explicit tap seen, and the name it is reported under
         self._trained: set[str] = set()  # those of them that ran while armed
         self._incomplete: dict[str, str] = {}  # in this step, with the reason
+        self.unfinished: dict[str, ModuleTap] = {}  # those that have hooked a leaf or a view in this step
         self._warned: set[str] = set()
         self._optional: set[str] = set()
         modules = {}
@@ -54,22 +57,37 @@ class Taps:
             modules = {n: m for n, m in select_modules(model, chosen or ()).items() if n not in excluded}
         self._tap_modules = {module.name for module in modules.values() if isinstance(module, Tap)}
         self._modules = {
-            name: ModuleTap(name, module, self, lambda *call: self._run(*call))
-            for name, module in modules.items()
-            if not isinstance(module, Tap)
+            name: ModuleTap(name, module, self) for name, module in modules.items() if not isinstance(module, Tap)
         }
         for module in model.modules() if model is not None else ():
             if isinstance(module, Tap):  # in compiled code, it would not be heard of before its first gradient
                 self._label(module.name, explicit=True)
         listeners.append(self)
+        self._resting, self._may_rest, self._patches = False, True, contextlib.ExitStack()
+        if self._modules:
+            self._patches.enter_context(wrapped(*compilation_start(), self._before_compiling))
+
+    def set_resting(self, resting: bool) -> None:
+        """Modules have no hooks while the taps rest. Compiled code keeps the hooks that it was traced with, so once
+        anything is compiled, they stay."""
+        if (resting := resting and self._may_rest) != self._resting:
+            self._resting = resting
+            for module_tap in self._modules.values():
+                module_tap.rest() if resting else module_tap.wake()
+
+    def _before_compiling(self, start: Callable[..., None], *arguments: Any) -> None:
+        self._may_rest = False
+        self.set_resting(False)
+        start(*arguments)
 
     def close(self) -> None:
         self.armed = False
+        self._patches.close()
         listeners.remove(self)
         for module_tap in self._modules.values():
             module_tap.remove()
         # A graph that is still alive holds the taps' hooks, and must not keep the whole run alive through them.
-        self._on_gradient = self._on_output = self._run = lambda *_: None
+        self.sink = self._on_output = self.run = lambda *_: None
 
     def _label(self, name: str, explicit: bool) -> str | None:
         """The name that a tap is reported under, or None if it was not chosen."""
@@ -93,15 +111,16 @@ class Taps:
         if inside_transform(output):
             self._incomplete[label] = _TRANSFORMED
         elif self._on_output and self.wants_outputs and output.is_floating_point():
-            self._run(self._on_output, label, output.detach())
+            self.run(self._on_output, label, output.detach())
 
     def on_gradient(self, name: str, explicit: bool, grad: Tensor) -> None:
         if self.armed and not inside_transform(grad) and (label := self._label(name, explicit)) is not None:
-            self._run(self._on_gradient, label, grad)
+            self.run(self.sink, label, grad)
 
     def finish(self) -> list[str]:
         """Ends a step, and returns the taps whose gradients may have been reported only in part."""
-        changed = {name: _CHANGED_VIEW for name, module_tap in self._modules.items() if not module_tap.finish()}
+        unfinished, self.unfinished = self.unfinished, {}
+        changed = {name: _CHANGED_VIEW for name, module_tap in unfinished.items() if not module_tap.finish()}
         incomplete, self._incomplete = changed | self._incomplete, {}
         for name, reason in incomplete.items():
             self.warn_once(name, reason)
@@ -121,8 +140,10 @@ class Taps:
     @property
     def required(self) -> list[str]:
         """The names that no `optional:` pattern excuses from firing."""
-        optional = [pattern for pattern in self._chosen or () if pattern.optional]
-        return [n for n in self.names if n not in self._optional and not any(p.matches(n) for p in optional)]
+        required = [name for name in self.names if name not in self._optional]
+        for pattern in self._chosen or ():
+            required = [name for name in required if not pattern.matches(name)] if pattern.optional else required
+        return required
 
     @property
     def explicit_names(self) -> list[str]:

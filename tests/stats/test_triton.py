@@ -80,9 +80,9 @@ def innermost_loops(ptx):
 
 def test_pieces_cover_a_tensor_past_2_to_the_31_values():
     size = 2**33 + 5
-    table = memory.cut([2**40, size, 0, 64, 7, 1], 2**22, 2)
+    table = memory.cut((size, 7), 2**22, 2)
     assert table[:, 1].sum() == size + 7 and table[:, 1].max() == 2**22
-    assert table[-2:].tolist() == [[2**40 + 2**34, 5, 0], [64, 7, 1]]
+    assert table[-2:].tolist() == [[2**34, 5, 0], [0, 7, 1]]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < 6e9, reason="needs a GPU with 6 GB")

@@ -54,10 +54,10 @@ class SameData(Check):
             if (table := merged.table("batch", rank)).keys:
                 groups[table.rows.astype(np.float32).tobytes()].append(replica)
         if same := max(groups.values(), key=len, default=None):
-            losses = {tuple(merged.ranks[ranks[replica]].table("loss").norms) for replica in same}
+            losses = {merged.ranks[ranks[replica]].finite("loss") for replica in same}
             merged.record("same", same)
             merged.record("mark", math.fsum(merged.table("batch", ranks[same[0]]).norms))
-            merged.record("same_loss", len(losses) == 1 and () not in losses)
+            merged.record("same_loss", len(losses) == 1 and None not in losses)
 
     def judge(self, run: RunData) -> Iterator[Finding]:
         if run.replicas == 1:

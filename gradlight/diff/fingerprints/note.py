@@ -1,6 +1,5 @@
 """On rank 0: merges the ranks' projections into an update's note."""
 
-import math
 from collections import Counter
 from typing import Any
 
@@ -22,9 +21,9 @@ def content(loop: Loop, merged: HostSample, ranks: list[HostSample]) -> dict[str
         # Backward runs through the stages from the last to the first.
         if rows := _merged(loop, kind, ranks[::-1] if kind == "output_gradients" else ranks):
             tables[kind] = stored.packed(list(rows), _sized(rows, merged, kind))
-    losses, scales = (merged.table(family).summaries().values() for family in ("loss", "fingerprint unscale"))
+    scales = merged.table("fingerprint unscale").summaries().values()
     facts = {
-        "loss": next((math.nan if loss.nonfinite else loss.mean * loss.count for loss in losses), None),
+        "loss": merged.finite("loss"),
         "loss_scale": next((1 / scale.mean for scale in scales if scale.mean), None),
         "samples": int(merged.numbers.get("fingerprint samples", 0)),
         "ranks": loop.layout.size,

@@ -66,6 +66,7 @@ class LightningLoop(Loop):
         self.reports_backward = trainer.lightning_module.automatic_optimization and not self.zero
         self.clips, self.averages_in_backward = bool(trainer.gradient_clip_val) and not self.zero, not self.zero
         self.sets_true_units = is_a(trainer.strategy, "GridStrategy")
+        self._ours = {id(each) for each in trainer.callbacks if is_a(each, "EngineCallback")}  # type: ignore[attr-defined]
 
     @property
     def accumulate(self) -> int | None:
@@ -101,7 +102,7 @@ class LightningLoop(Loop):
     @property
     def paused(self) -> bool:
         """The Tuner takes the callbacks out of the Trainer while it searches."""
-        return not any(is_a(each, "EngineCallback") for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return self._ours.isdisjoint(map(id, self.trainer.callbacks))  # type: ignore[attr-defined]
 
     def edits_gradients(self, optimizer: Optimizer) -> bool:
         if self.zero:
