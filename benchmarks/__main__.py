@@ -8,6 +8,7 @@ NAMES = (
     "writing",
     "step",
     "host",
+    "start",
     "send_recv",
     "pipeline",
     "scaling",

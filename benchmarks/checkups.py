@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 import gradlight as gl
-from benchmarks.timing import DEVICE, now
+from benchmarks.timing import DEVICE, load_kernels, now
 from gradlight.events.text import table
 
 STEPS = 10_000
@@ -93,4 +93,5 @@ def main():
 
 
 if __name__ == "__main__":
+    load_kernels()
     main()

@@ -17,7 +17,7 @@ from torch import nn
 
 import gradlight as gl
 from benchmarks.peers import GradNorm, Watch, offline_wandb
-from benchmarks.timing import DEVICE, report
+from benchmarks.timing import DEVICE, load_kernels, report
 from benchmarks.turns import QUIET, take_turns
 from gradlight.events.text import table
 
@@ -94,7 +94,7 @@ def count_calls(folder, variants):
 
 def main(folder):
     torch.set_num_threads(1)
-    gl.summarize(torch.ones(1, device=DEVICE))
+    load_kernels()
     tiny, stock = "288 tiny parameters and 24 taps", "a small stock transformer"
     ours = {"no callback": list, "not sampled": lambda: [monitor(NEVER)], "sampled": lambda: [monitor(1)]}
     ours |= {"with histograms": lambda: [monitor(1, 1)], "the guard": lambda: [gl.GradientGuard()]}

@@ -9,7 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import gradlight as gl
 from benchmarks.peers import offline_wandb
-from benchmarks.timing import DEVICE, interleaved, report
+from benchmarks.timing import DEVICE, interleaved, load_kernels, report
 
 BLOCK = [(768,), (768,), (768, 2304), (2304,), (768, 768), (768,), (768,), (768,)]
 BLOCK += [(768, 3072), (3072,), (3072, 768), (768,)]
@@ -31,6 +31,7 @@ def one_call_each(grad):
 
 def main(folder):
     torch.set_num_threads(1)
+    load_kernels()
     model, grads = with_gradients(GPT2)
     halves = [grad.bfloat16() for grad in grads]
     baseline = {"sum()": lambda: [grad.sum() for grad in grads]}

@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 import gradlight as gl
-from benchmarks.timing import interleaved, report
+from benchmarks.timing import interleaved, load_kernels, report
 from benchmarks.turns import QUIET
 
 
@@ -73,4 +73,5 @@ def main():
 
 
 if __name__ == "__main__":
+    load_kernels()
     main()

@@ -1,5 +1,8 @@
 """A tensor to the other rank and its gradient back, with hand-written Functions as the peers."""
 
+import time
+
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -64,7 +67,7 @@ class Loss(torch.autograd.Function):
         return ctx.grad, None
 
 
-def compare(rank, x, rounds):
+def compare(rank, x, rounds, clock):
     grad = torch.ones_like(x)
 
     def by_hand(move):
@@ -80,17 +83,21 @@ def compare(rank, x, rounds):
         with gl.cross_rank() as scope:
             scope.join(gl.send(x, 1) if rank == 0 else Loss.apply(gl.recv(0), grad)).backward()
 
-    variants = {"raw, no autograd": bare, "raw in a Function": lambda: by_hand(raw)}
-    variants |= {"three messages": lambda: by_hand(three_messages), "gradlight": ours}
+    variants = {"three messages": lambda: by_hand(three_messages), "gradlight": ours}
+    variants |= {"raw in a Function": lambda: by_hand(raw), "raw, no autograd": bare}
     # Each call is timed alone: with few cores, gloo now and then loses a whole time slice, which would swamp a mean.
-    return interleaved(variants, rounds)
+    times = interleaved(variants, rounds, clock=clock)
+    dist.all_gather_object(ranks := [None, None], times)
+    return {name: np.mean([own[name] for own in ranks], 0) for name in times}
 
 
 def main(rank, device):
     for label, size, rounds in (("1 KB", 1 << 8, 1200), ("1 MB", 1 << 18, 400), ("32 MB", 1 << 23, 30)):
-        times = compare(rank, torch.ones(size, device=device, requires_grad=True), rounds)
-        if rank == 0:
-            report(f"Forward and backward of {label}, on {dist.get_backend()}", times)
+        x = torch.ones(size, device=device, requires_grad=True)
+        for what, clock in (("the calling threads' CPU time", time.thread_time), ("wall clock", time.perf_counter)):
+            times = compare(rank, x, rounds, clock)
+            if rank == 0:
+                report(f"Forward and backward of {label} on {dist.get_backend()}: {what}", times)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 import gradlight as gl
 from benchmarks.peers import GradNorm, Watch, offline_wandb, peer
-from benchmarks.timing import DEVICE, interleaved, report
+from benchmarks.timing import DEVICE, interleaved, load_kernels, report
 from benchmarks.turns import QUIET, take_turns
 from gradlight.recipes.data import TextData
 from gradlight.recipes.language_model import LanguageModel
@@ -70,5 +70,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    load_kernels()
     with tempfile.TemporaryDirectory() as scratch:
         main(scratch)

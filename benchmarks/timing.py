@@ -10,8 +10,15 @@ import torch
 import torch.distributed as dist
 
 from gradlight.events.text import table
+from gradlight.stats.kernels import best_kernel
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load_kernels():
+    """Those that a long run comes to use."""
+    for dtype in (torch.float32, torch.bfloat16):
+        best_kernel(DEVICE, dtype)
 
 
 def now(clock=time.perf_counter):

@@ -1,3 +1,4 @@
+import math
 import os
 import tempfile
 
@@ -5,12 +6,15 @@ import pytest
 import torch
 from hypothesis import settings
 
+from gradlight.stats import kernels
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
 def pytest_configure(config):
     torch.set_num_threads(1)  # the models are tiny, and threads that wait for each other crawl on a busy machine
+    kernels.NUMBA_PAYS_AFTER = math.inf  # or one test would get the thread that all earlier ones have earned
     cache = tempfile.TemporaryDirectory(prefix="gradlight-tests-")
     config.add_cleanup(cache.cleanup)
     # Hugging Face's cache follows XDG_CACHE_HOME too, and the user's models should stay in reach.

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from gradlight.comm._compat import graph_is_retained
-from gradlight.comm.errors import Call, CommError
-from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, MessageId, Outgoing
+from gradlight.comm.errors import SKIPPED_BACKWARD, Call, CommError, call_of
+from gradlight.comm.messages import Batch, Incoming, MessageId, Outgoing
 from gradlight.comm.transfer import Route
-from gradlight.comm.wire import Spec
+from gradlight.comm.wire import Spec, remembered
 from gradlight.model._compat import will_run
 
 
@@ -25,15 +25,24 @@ class PendingGrad(NamedTuple):
     """A message whose gradient is still to travel, to or from `peer`."""
 
     peer: int
+    moved_with: int  # the message's own peer
     id: MessageId
-    specs: list[Spec]
-    devices: list[torch.device]
+    parts: list[tuple[Spec, torch.device]]
 
-    @staticmethod
-    def of(message: Outgoing | Incoming) -> "PendingGrad":
-        places, via = message.offer.differentiable, message.offer.via
-        specs, devices = [message.offer.specs[i] for i in places], [message.tensors[i].device for i in places]
-        return PendingGrad(message.peer if via is None else via, message.id, specs, devices)
+
+def _pending(messages: Sequence[Outgoing | Incoming]) -> tuple[list[PendingGrad], list[Tensor]]:
+    """Those that have a gradient to come, and the tensors that it is for."""
+    pending, tensors = [], []
+    for message in messages:
+        offer, parts = message.offer, []
+        for place in offer.differentiable:
+            tensors.append(tensor := message.tensors[place])
+            parts.append((offer.specs[place], tensor.device))
+        if parts:
+            pending.append(
+                PendingGrad(message.peer if offer.via is None else offer.via, message.peer, message.id, parts)
+            )
+    return pending, tensors
 
 
 @dataclass
@@ -80,26 +89,24 @@ class Chain:
     def exchange(self, call: Call, sends: Sequence[Outgoing], recvs: Sequence[Incoming]) -> None:
         """Moves the messages. Afterwards the tensors of `recvs` are part of the graph."""
         for batch in self.route.transfer(call, sends, recvs):
-            self.attach(call.op, batch)
+            if torch.is_grad_enabled():
+                self.attach(call.op, batch)
 
     def relay(self, src: int, dst: int) -> None:
         self._append(Link(self.route, weakref.ref(self), "relay", dst, relay=(src, dst)), [], [])
 
     def join(self, loss: Tensor) -> Tensor:
-        return loss if self.last is None else JoinFunction.apply(self.token, loss, self.last)
+        return loss if (last := self.last) is None else JoinFunction.apply(self.token, loss, last)
 
     def attach(self, op: str, batch: Batch) -> None:
         """Adds a node for messages that have moved, if any of them has a gradient to come."""
-        sent = [message for message in batch.sent if message.offer.differentiable]
-        received = [message for message in batch.received if message.offer.differentiable]
-        if not sent and not received:
+        to_receive, inputs = _pending(batch.sent)
+        to_send, arrived = _pending(batch.received)
+        if not (inputs or arrived):
             return
-        pending = list(map(PendingGrad.of, sent)), list(map(PendingGrad.of, received))
-        link = Link(self.route, weakref.ref(self), op, (sent or received)[0].peer, *pending)
-        inputs = [message.tensors[place] for message in sent for place in message.offer.differentiable]
-        arrived = [message.tensors[place] for message in received for place in message.offer.differentiable]
+        link = Link(self.route, weakref.ref(self), op, (to_receive or to_send)[0].moved_with, to_receive, to_send)
         outputs = iter(self._append(link, inputs, arrived))
-        for message in received:
+        for message in batch.received:
             for place in message.offer.differentiable:
                 message.tensors[place] = next(outputs)
 
@@ -120,6 +127,11 @@ def _empty(device: torch.device) -> Tensor:
     """Every token's gradient. Only its presence matters."""
     with torch.inference_mode(False):
         return torch.empty(0, device=device)
+
+
+@remembered
+def _label(op: str, peer: int) -> str:
+    return Call(op).with_peer(f"rank {peer}")
 
 
 class HoldFunction(torch.autograd.Function):
@@ -146,11 +158,11 @@ class ExchangeFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, token: Tensor, link: Link, arrived: list[Tensor], *sent: Tensor) -> tuple[Tensor, ...]:
-        ctx.link, ctx.token_device = link, token.device
-        ctx.label = Call(link.op).with_peer(f"rank {link.peer}")
+        ctx.link, ctx.token_device, ctx.label = link, (device := token.device), _label(link.op, link.peer)
         ctx.set_materialize_grads(False)
         # The token's device decides the thread and the stream of a node that has no other output.
-        device = next((tensor.device for tensor in (*sent, *arrived) if not tensor.is_cpu), token.device)
+        for tensor in reversed((*sent, *arrived)):
+            device = device if tensor.is_cpu else tensor.device
         return torch.empty(0, device=device), *arrived
 
     @staticmethod
@@ -163,24 +175,26 @@ class ExchangeFunction(torch.autograd.Function):
         if link.previous is not None:
             link.previous.check_reached(ctx)
         # With create_graph, this exchange lengthens the chain, and the next backward pass begins with it.
-        chain, call = link.chain() or Chain(link.route), Call(link.op, "backward")
+        chain, call = link.chain() or Chain(link.route), call_of(link.op, "backward")
         answers = _relay(chain, call, *link.relay) if link.relay else _answer(chain, call, link, grads)
         link.spent = not graph_is_retained()
         return _empty(ctx.token_device), None, None, *answers
 
 
 def _answer(chain: Chain, call: Call, link: Link, grads: Sequence[Tensor | None]) -> list[Tensor]:
-    remaining = iter(grads)
-    sends = []
+    remaining, sends, recvs, answers = iter(grads), [], [], []
     for pending in link.to_send:
-        given = zip(pending.specs, pending.devices, remaining, strict=False)
-        filled = [spec.allocate(device).zero_() if g is None else g.to_dense() for spec, device, g in given]
+        filled = []
+        for (spec, device), grad in zip(pending.parts, remaining, strict=False):
+            filled.append(spec.allocate(device).zero_() if grad is None else grad.to_dense())
         sends.append(Outgoing.gradients(filled, pending.peer, pending.id))
-    recvs = [Incoming.of(pending.peer, answers=pending.id) for pending in link.to_receive]
+    for pending in link.to_receive:
+        recvs.append(Incoming.of(pending.peer, answers=pending.id))
     chain.exchange(call, sends, recvs)
-    devices = [device for pending in link.to_receive for device in pending.devices]
-    arrived = [grad for message in recvs for grad in message.tensors]
-    return [grad.to(device) for grad, device in zip(arrived, devices, strict=True)]
+    for pending, message in zip(link.to_receive, recvs, strict=True):
+        for (_, device), grad in zip(pending.parts, message.tensors, strict=True):
+            answers.append(grad if grad.device == device else grad.to(device))
+    return answers
 
 
 def _relay(chain: Chain, call: Call, src: int, dst: int) -> list[Tensor]:

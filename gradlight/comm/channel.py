@@ -1,7 +1,7 @@
 """The connections of one process group: gloo for agreement and CPU data, NCCL for CUDA data."""
 
 import weakref
-from collections import Counter
+from collections import defaultdict
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from gradlight.comm.errors import Call, CommError, PeerFailure
 from gradlight.comm.loopback import check_gloo_addresses
 from gradlight.comm.mailbox import Mailbox
-from gradlight.comm.messages import MessageId
 
 HOST = torch.device("cpu")
 
@@ -47,14 +46,14 @@ class Channel:
         self.failure: str | None = None
         self.direct_type: str | None = None  # tensors on such a device travel without visiting the host
         self.detoured = False  # whether a device's tensor has come by way of the host
-        self._serials: Counter[tuple[int, int]] = Counter()  # messages so far, by (source, destination)
+        self.serials = defaultdict[tuple[int, int], int](int)  # messages so far, by (source, destination)
         self._bound_device = group.bound_device_id
         self._device: torch.device | None = None
         # destroy_process_group can close the group's connections only if neither it nor a mailbox is kept here.
         self._host: Any = weakref.proxy(group)
         self._direct = weakref.ref(group)
-        self._mailboxes: dict[int, Mailbox] = {}
-        weakref.finalize(group, self._mailboxes.clear).atexit = False
+        self.mailboxes: dict[int, Mailbox] = {}
+        weakref.finalize(group, self.mailboxes.clear).atexit = False
         if "cpu:gloo" not in dist.get_backend_config(group):
             self._host = self._host_twin(group, timeout)
         if uses_nccl(group):
@@ -90,14 +89,9 @@ class Channel:
         self._device = self._device or own_device(self._bound_device)
         return self._device
 
-    def mailbox(self, peer: int) -> Mailbox:
-        if peer not in self._mailboxes:
-            self._mailboxes[peer] = Mailbox(self._host, peer)
-        return self._mailboxes[peer]
-
-    def next_id(self, source: int, destination: int) -> MessageId:
-        self._serials[source, destination] += 1
-        return (source, destination), self._serials[source, destination]
+    def open_mailbox(self, peer: int) -> Mailbox:
+        self.mailboxes[peer] = Mailbox(self._host, peer)
+        return self.mailboxes[peer]
 
     def describe(self, call: Call, peer: int, what: str) -> str:
         return f"{self.names[self.rank]}: {call.with_peer(self.names[peer])} {what}"

@@ -1,8 +1,10 @@
 """The error that communication ends in, and the words for where it happened."""
 
+import functools
 from typing import NamedTuple
 
 _PREPOSITIONS = {"send": "to", "recv": "from"}
+SKIPPED_BACKWARD = "call scope.join(loss).backward() on every rank, or scope.join().backward() with no loss"
 
 
 class CommError(RuntimeError):
@@ -25,3 +27,6 @@ class Call(NamedTuple):
 
     def with_peer(self, peer: str) -> str:
         return f"{self.op} {_PREPOSITIONS.get(self.op, 'with')} {peer}"
+
+
+call_of = functools.cache(Call)

@@ -20,9 +20,9 @@ from torch import Tensor
 
 from gradlight.comm.errors import PeerFailure
 
-MAX_FRAME_BYTES = 4 << 20  # only the pages that frames have reached take memory
+MAX_FRAME_BYTES = 2 << 20  # only the pages that frames have reached take memory
 _PREFIX = struct.Struct("<4sIII")  # magic, version, length of the header, length of the data
-_MAGIC, _VERSION = b"grdl", 2
+_MAGIC, _VERSION = b"grdl", 3
 
 # gloo's tags keep these streams apart from each other, and from the user's own sends on the same group.
 _FRAME, _REST, _DATA = range(0x677200, 0x677203)
@@ -86,10 +86,11 @@ class Mailbox:
         self._unread = inbox.address + start
         return inbox.memory[_PREFIX.size : start], nbytes
 
-    def read(self, tensor: Tensor) -> None:
-        """Fills the tensor with the next of the frame's data, which the caller knows to be there."""
-        ctypes.memmove(tensor.data_ptr(), self._unread, tensor.nbytes)
-        self._unread += tensor.nbytes
+    def read(self, tensors: Sequence[Tensor]) -> None:
+        """Fills the tensors with the next of the frame's data, which the caller knows to be there."""
+        for tensor in tensors:
+            ctypes.memmove(tensor.data_ptr(), self._unread, tensor.nbytes)
+            self._unread += tensor.nbytes
 
     def reopen(self) -> None:
         """Lets the next frame overwrite this one."""

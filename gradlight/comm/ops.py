@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from gradlight.comm.errors import Call
+from gradlight.comm.errors import Call, call_of
 from gradlight.comm.messages import Incoming, Outgoing
 from gradlight.comm.scope import Scope, chain_of, current, distributed, peer_of
 from gradlight.model._compat import eager_only, in_backward, in_function_forward
@@ -85,21 +85,18 @@ def run_exchange(
     op: str, sends: Sequence[tuple[Any, int]], srcs: Sequence[int], via: int | None = None
 ) -> tuple[Any, ...]:
     scope = _scope(op, sends, srcs)
-
-    def route(peer: int) -> int | None:
-        role = "grad_from" if sends else "grad_to"
-        return None if via is None or via == peer else peer_of(scope, op, role, via)
-
-    outgoing = []
+    outgoing, incoming = [], []
     for value, dst in sends:
         peer = peer_of(scope, op, "dst", dst)
-        through = route(peer)
+        through = None if via in (None, peer) else peer_of(scope, op, "grad_from", via)
         try:
             outgoing.append(Outgoing.of(value, peer, via=through))
         except (TypeError, ValueError) as error:
             what = Call(op).with_peer(f"rank {peer}")
             raise type(error)(f"rank {scope.rank}: {what} was refused in forward: {error}.") from None
-    incoming = [Incoming.of(peer_of(scope, op, "src", src), via=route(src)) for src in srcs]
+    for src in srcs:
+        peer = peer_of(scope, op, "src", src)
+        incoming.append(Incoming.of(peer, via=None if via in (None, peer) else peer_of(scope, op, "grad_to", via)))
     if chain := chain_of(scope):
-        chain.exchange(Call(op), outgoing, incoming)
-    return tuple(message.value for message in incoming)
+        chain.exchange(call_of(op), outgoing, incoming)
+    return tuple([message.value for message in incoming])

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from gradlight.comm.channel import HOST, Channel
 from gradlight.comm.messages import Incoming, Outgoing
-from gradlight.comm.wire import Offer, Spec, remembered
+from gradlight.comm.wire import Offer, Spec
 
 # Data in a frame is copied at both ends. Past this size, that costs more than the round trip that it saves.
-MAX_INLINE_BYTES = 2 << 20
+MAX_INLINE_BYTES = 1 << 17
 
 
-@remembered
 def inline_bytes(offers: tuple[Offer, ...], direct_type: str | None) -> int:
     """How much data goes in the frame of a header with these offers: all of theirs, or none."""
     nbytes = sum(offer.nbytes for offer in offers)
@@ -42,18 +41,19 @@ def allocate(channel: Channel, offer: Offer) -> list[Tensor]:
 
 
 def post(channel: Channel, messages: Sequence[Outgoing | Incoming]) -> None:
-    """Starts to move data that was in no frame."""
+    """Starts to move data that was in no frame, straight from the sender's tensors into the receiver's."""
     direct = []
     for message in messages:
         sending = isinstance(message, Outgoing)
         tensors = plain_tensors(channel, [message]) if isinstance(message, Outgoing) else message.tensors
         for tensor, spec in zip(tensors, message.offer.specs, strict=True):
-            if tensor.numel():
-                raw = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)  # NCCL lacks some dtypes
-                if spec.device_type == channel.direct_type:
-                    direct.append((sending, raw, message.peer))
-                else:
-                    channel.mailbox(message.peer).move(sending, raw)
+            if not tensor.numel():
+                continue
+            if spec.device_type == channel.direct_type:  # as bytes, because NCCL lacks some dtypes
+                raw = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+                direct.append((sending, raw, message.peer))
+            else:
+                channel.mailboxes[message.peer].move(sending, tensor.detach() if sending else tensor)
     if direct:
         channel.move_direct(direct)
 

@@ -116,8 +116,8 @@ def cross_rank(
         max_bytes: the largest message that this rank sends or accepts.
     """
     check_timeout(timeout)
-    if group is None and distributed():
-        group = dist.group.WORLD
+    if group is None and dist.is_available():
+        group = dist.group.WORLD  # None until torch.distributed is initialized
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"cross_rank takes a process group that this rank belongs to, but got {group!r}.")
     if group is None or group.size() == 1:

@@ -1,7 +1,7 @@
 """Moving one call's messages. Nothing is handed over until the two ranks' headers agree.
 
 1. Swap headers with every peer. The two headers fix which messages the pair moves, and whether they agree. Host data
-   of a moderate size goes in the header's frame, so that is all it takes.
+   that is small goes in the header's frame, so that is all it takes.
 2. A pair moves its messages at once if either rank has no other peer, or has more messages for a later call
    of the other. What remains, as in a ring, moves last as one batch.
 3. Before a batch, a rank with several peers tells each of them that it has stopped waiting for the others.
@@ -10,18 +10,20 @@ So other data is posted only when every rank that it involves is committed to po
 else first. A mistake therefore shows as a clean error on the host, and never as a stuck NCCL queue.
 """
 
+import operator
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from gradlight.comm import payload, wire
+from gradlight.comm import payload
 from gradlight.comm.channel import Channel
-from gradlight.comm.errors import Call, CommError, PeerFailure
-from gradlight.comm.messages import SKIPPED_BACKWARD, Batch, Incoming, Outgoing, disagreement, send_watchers, watchers
+from gradlight.comm.errors import SKIPPED_BACKWARD, Call, CommError, PeerFailure
+from gradlight.comm.messages import Batch, Incoming, Outgoing, send_watchers, watchers
+from gradlight.comm.terms import Proposal, Terms, proposal_of, terms_of
 
-_Frame = tuple[bytes, list[Tensor]]  # what `Mailbox.send` takes
+_offer, _want, _answered = map(operator.attrgetter, ("offer", "want", "answered"))
 
 
 class Route(NamedTuple):
@@ -39,24 +41,15 @@ class Route(NamedTuple):
 class _Pair:
     """What is left to move between this rank and one peer, and their latest headers."""
 
-    mine: wire.Header
-    theirs: wire.Header
-    serials: list[int]  # mine
-    sent_inline: int  # bytes of data in my frame
-    received_inline: int
+    proposal: Proposal
+    serials: tuple[int, ...]  # mine
+    inline: Sequence[Tensor]  # those that share my frame
+    terms: Terms
 
     def __init__(self, channel: Channel, peer: int) -> None:
-        self.peer, self.mailbox = peer, channel.mailbox(peer)
+        self.peer, self.mailbox = peer, channel.mailboxes.get(peer) or channel.open_mailbox(peer)
         self.sends: list[Outgoing] = []
         self.recvs: list[Incoming] = []
-
-    @property
-    def last_batch(self) -> bool:
-        """Whether both ranks have other peers and all their messages match, so that these move with the others'."""
-        mine, theirs = self.mine, self.theirs
-        if not (mine.busy and theirs.busy):
-            return False
-        return (len(mine.offers), len(mine.wants)) == (len(theirs.wants), len(theirs.offers))
 
 
 class _Transfer:
@@ -64,116 +57,112 @@ class _Transfer:
 
     def __init__(self, route: Route, call: Call, sends: Sequence[Outgoing], recvs: Sequence[Incoming]) -> None:
         self.route, self.channel, self.call = route, route.channel, call
+        if failure := self.channel.failure:
+            peer = (sends or recvs)[0].peer
+            raise self.refusal(peer, f"an earlier failure closed this group to further use ({failure})")
         self.started = time.monotonic()
         self.deadline = self.started + route.timeout
         self.pairs: dict[int, _Pair] = {}
-        for outgoing in sends:
-            self.pair(outgoing.peer).sends.append(outgoing)
-        for incoming in recvs:
-            self.pair(incoming.peer).recvs.append(incoming)
-
-    def pair(self, peer: int) -> _Pair:
-        if self.channel.failure:
-            raise self.refusal(peer, f"an earlier failure closed this group to further use ({self.channel.failure})")
-        if peer not in self.pairs:
-            self.pairs[peer] = _Pair(self.channel, peer)
-        return self.pairs[peer]
+        messages: tuple[Outgoing | Incoming, ...] = (*sends, *recvs)
+        for message in messages:
+            pair = self.pairs[message.peer] = self.pairs.get(message.peer) or _Pair(self.channel, message.peer)
+            pair.sends.append(message) if isinstance(message, Outgoing) else pair.recvs.append(message)
+        self.busy = len(self.pairs) > 1
 
     def run(self) -> list[Batch]:
-        frames = {pair: self.prepare(pair) for pair in self.pairs.values()}  # may raise, before anything is sent
+        for pair in self.pairs.values():
+            self.prepare(pair)  # may raise, before anything is sent
         try:
             try:
-                return self.negotiate(frames)
+                return self.negotiate()
             except PeerFailure as failure:
                 raise self.lost(failure) from None
         except BaseException as error:  # the two ends may no longer agree on what has moved
             self.channel.failure = str(error) or type(error).__name__
             raise
 
-    def negotiate(self, frames: dict[_Pair, _Frame]) -> list[Batch]:
-        for pair, frame in frames.items():
-            pair.mailbox.send(*frame)
+    def negotiate(self) -> list[Batch]:
+        for pair in self.pairs.values():
+            pair.mailbox.send(pair.proposal.text % pair.serials, pair.inline)
         batches, last = [], []
-        for pair in frames:
+        for pair in self.pairs.values():
             self.listen(pair)
-            while not pair.last_batch:
+            while not pair.terms.last_batch:
                 batches.append(self.commit([pair]))
                 if not (pair.sends or pair.recvs):
                     break
-                pair.mailbox.send(*self.prepare(pair))
+                self.prepare(pair)
+                pair.mailbox.send(pair.proposal.text % pair.serials, pair.inline)
                 self.listen(pair)
             else:
                 last.append(pair)
         return [*batches, self.commit(last)] if last else batches
 
-    def prepare(self, pair: _Pair) -> _Frame:
-        offers, wants = tuple([m.offer for m in pair.sends]), tuple([m.want for m in pair.recvs])
-        pair.mine = wire.Header(self.call, len(self.pairs) > 1, self.route.max_bytes, offers, wants)
-        pair.serials = [m.answered for m in pair.sends] + [m.answered for m in pair.recvs]
+    def prepare(self, pair: _Pair) -> None:
+        channel, offers, wants = self.channel, tuple(map(_offer, pair.sends)), tuple(map(_want, pair.recvs))
         try:
-            header = wire.pack(pair.mine, pair.serials)
+            pair.proposal = proposal_of(self.call, self.busy, self.route.max_bytes, offers, wants, channel.direct_type)
         except ValueError as error:
             what = f"was refused in {self.call.phase}: {error}."
-            raise ValueError(self.channel.describe(self.call, pair.peer, what)) from None
-        pair.sent_inline = payload.inline_bytes(offers, self.channel.direct_type)
-        return header, payload.plain_tensors(self.channel, pair.sends) if pair.sent_inline else []
+            raise ValueError(channel.describe(self.call, pair.peer, what)) from None
+        pair.serials = tuple(map(_answered, (*pair.sends, *pair.recvs)))
+        pair.inline = payload.plain_tensors(channel, pair.sends) if pair.proposal.inline else ()
 
     def listen(self, pair: _Pair) -> None:
         """Takes the peer's frame, and gives the receives that it matches their tensors."""
         channel, mailbox = self.channel, pair.mailbox
         try:
-            header, pair.received_inline = mailbox.receive(self.deadline)
-            pair.theirs, serials = wire.unpack(header)
-            if pair.received_inline != payload.inline_bytes(pair.theirs.offers, channel.direct_type):
+            header, inline = mailbox.receive(self.deadline)
+            text, *lines = header.split(b"\n")
+            terms = pair.terms = terms_of(pair.proposal, text, channel.names[channel.rank], channel.names[pair.peer])
+            if len(serials := tuple(map(int, lines))) != terms.taken + terms.given:
+                raise ValueError("its messages and their serial numbers differ in number")
+            if inline != terms.inline:
                 raise ValueError("its data and its tensors differ in size")
         except ValueError as error:
             raise self.refusal(pair.peer, f"the peer's header is malformed: {error}") from None
-        names = channel.names[channel.rank], channel.names[pair.peer]
-        if reason := disagreement(pair.mine, pair.serials, pair.theirs, serials, *names):
+        if reason := terms.refusal(pair.serials + serials):
             mailbox.finish(self.deadline)  # the peer needs all of this rank's frame to reach the same verdict
             raise self.refusal(pair.peer, reason)
-        for incoming, offer, serial in zip(pair.recvs, pair.theirs.offers, serials, strict=False):
+        for incoming, offer, serial in zip(pair.recvs, terms.theirs.offers, serials, strict=False):
             incoming.offer, incoming.answered, incoming.tensors = offer, serial, payload.allocate(channel, offer)
-            for tensor in incoming.tensors if pair.received_inline else ():
-                mailbox.read(tensor)
+            if inline:
+                mailbox.read(incoming.tensors)
         mailbox.reopen()
 
     def commit(self, pairs: list[_Pair]) -> Batch:
-        """Moves the messages that these pairs have agreed on."""
-        if len(self.pairs) > 1:
-            for pair in pairs:
-                pair.mailbox.signal()
-        batch = Batch([], [])
+        """Moves the messages that these pairs have agreed on, numbers them, and tells the watchers."""
+        channel, rank = self.channel, self.channel.rank
+        for pair in pairs if self.busy else ():
+            pair.mailbox.signal()
+        sent: list[Outgoing] = []
+        received: list[Incoming] = []
         separate: list[Outgoing | Incoming] = []
         for pair in pairs:
-            if pair.theirs.busy:
+            terms = pair.terms
+            if terms.theirs.busy:
                 pair.mailbox.await_signal(self.deadline)
-            taken, given = len(pair.theirs.wants), len(pair.theirs.offers)
-            sent, pair.sends = pair.sends[:taken], pair.sends[taken:]
-            received, pair.recvs = pair.recvs[:given], pair.recvs[given:]
-            batch.sent.extend(sent)
-            batch.received.extend(received)
-            separate += [] if pair.received_inline else received
-            separate += [] if pair.sent_inline else sent
+            sent += (sends := pair.sends[: terms.taken])
+            received += (recvs := pair.recvs[: terms.given])
+            del pair.sends[: terms.taken], pair.recvs[: terms.given]
+            separate += () if terms.inline else recvs
+            separate += () if pair.proposal.inline else sends
         if separate:
-            payload.post(self.channel, separate)
+            payload.post(channel, separate)
         for pair in pairs:
             pair.mailbox.finish(self.deadline)
-        self.deliver(batch)
-        return batch
-
-    def deliver(self, batch: Batch) -> None:
-        """Numbers the messages that have moved, and tells the watchers."""
-        channel, rank, outer = self.channel, self.channel.rank, self.channel.global_ranks
-        for outgoing in batch.sent:
-            outgoing.id = channel.next_id(rank, outgoing.peer)
+        for outgoing in sent:
+            channel.serials[link := (rank, outgoing.peer)] += 1
+            outgoing.id = link, channel.serials[link]
             for send_watcher in tuple(send_watchers):
                 send_watcher(outgoing)
-        for incoming in batch.received:
+        for incoming in received:
             payload.land(channel, incoming)
-            incoming.id = channel.next_id(incoming.peer, rank)
+            channel.serials[link := (incoming.peer, rank)] += 1
+            incoming.id, outer = (link, channel.serials[link]), channel.global_ranks
             for watcher in tuple(watchers):
                 watcher(outer[incoming.peer], outer[rank], incoming, time.monotonic() - self.started)
+        return Batch(sent, received)
 
     def refusal(self, peer: int, reason: str) -> CommError:
         return self.channel.refusal(self.call, peer, reason)

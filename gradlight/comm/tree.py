@@ -1,5 +1,6 @@
 """Nested tuples, lists and dicts of tensors, as a flat list and a structure in JSON."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -29,6 +30,7 @@ def flatten(value: Any) -> tuple[str, list[Tensor]]:
     return json.dumps(shape, separators=(",", ":")), tensors
 
 
+@functools.cache
 def flat(count: int) -> str:
     """The structure of a list of so many tensors."""
     return f'["list",[{",".join([_TENSOR] * count)}]]'

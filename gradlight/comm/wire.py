@@ -1,14 +1,13 @@
 """The header that two ranks swap: what each has to send, and expects to receive.
 
-It is JSON. Training repeats the same few headers, so each is written, and read and checked, only the first time. The
-serial numbers that change from step to step follow it on a line of their own.
+It is JSON. The serial numbers, which change from step to step, follow it, each on a line of its own: one for each
+offer, and then one for each want.
 """
 
 import functools
 import itertools
 import json
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -80,20 +79,6 @@ class Header(NamedTuple):
     wants: tuple[Want, ...]
 
 
-def pack(header: Header, serials: Iterable[int]) -> bytes:
-    """`serials` has one number for each offer, then one for each want. Raises ValueError past a limit."""
-    return _text_of(header) + "\n".join(["", *map(str, serials)]).encode()
-
-
-def unpack(packed: bytes) -> tuple[Header, list[int]]:
-    """Raises ValueError unless every field is what it should be."""
-    text, *serials = packed.split(b"\n")
-    header = _header_of(text)
-    if len(serials) != len(header.offers) + len(header.wants):
-        raise ValueError("its messages and their serial numbers differ in number")
-    return header, list(map(int, serials))
-
-
 def too_big(offer: Offer, max_bytes: int) -> str | None:
     if offer.nbytes <= max_bytes:
         return None
@@ -103,8 +88,8 @@ def too_big(offer: Offer, max_bytes: int) -> str | None:
     )
 
 
-@remembered
-def _text_of(header: Header) -> bytes:
+def encoded(header: Header) -> bytes:
+    """Raises ValueError past a limit."""
     for offer in header.offers:
         if problem := too_big(offer, header.max_bytes):
             raise ValueError(problem)
@@ -114,8 +99,8 @@ def _text_of(header: Header) -> bytes:
     return text
 
 
-@remembered
-def _header_of(text: bytes) -> Header:
+def decoded(text: bytes) -> Header:
+    """Raises ValueError unless every field is what it should be."""
     try:
         (op, phase), busy, max_bytes, offers, wants = json.loads(text)
         return Header(

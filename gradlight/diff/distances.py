@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gradlight.diff.history import Floats, History, Rows, Update
 from gradlight.events import tags
+from gradlight.stats.columns import SUMS_AGREE
 
 Mask = NDArray[np.bool_]
 ONE_FACTOR = 0.05  # a factor explains a difference if it leaves at most this share of it
@@ -120,7 +121,10 @@ class Measure:
         if kind == "settings":
             may_scale = np.array([name == tags.LEARNING_RATE for name in a.names])
         noise = np.maximum(a.noise, b.noise) / units[:, 0]
-        return Distances(a.names, a.unsigned, a.values / units, b.values / units, noise, shares, main, may_scale)
+        of_a, of_b = a.values / units, b.values / units
+        allowed = SUMS_AGREE * np.isin(np.arange(of_a.shape[1]), a.summed)
+        of_b = of_a if np.isclose(of_a, of_b, 0, allowed, equal_nan=True).all() else of_b
+        return Distances(a.names, a.unsigned, of_a, of_b, noise, shares, main, may_scale)
 
 
 def _modules(module_of: Callable[[str], str], counts: dict[str, int], names: tuple[str, ...]) -> tuple[Any, Mask]:
@@ -145,8 +149,8 @@ def _aligned(a: Rows, b: Rows, padded: Collection[str]) -> tuple[Rows, Rows]:
 def _taken(rows: Rows, names: list[str], places: NDArray[np.int64]) -> Rows:
     """The place -1 gives a row of zeros."""
     arrays = (rows.values, rows.units, rows.sizes, rows.counts, rows.noise)
-    taken = (np.concatenate([each, np.zeros_like(each[:1])])[places] for each in arrays)
-    return Rows(names, rows.unsigned, *taken)
+    values, units, sizes, counts, noise = (np.concatenate([each, np.zeros_like(each[:1])])[places] for each in arrays)
+    return Rows(names, rows.unsigned, values, units, sizes, counts, noise, rows.summed)
 
 
 def _rms(values: Floats) -> Floats:

@@ -31,6 +31,7 @@ class Rows:
         sizes: about each tensor's norm.
         counts: its number of elements, or 0 if that is not known.
         noise: how far the values may be off from the way that they were measured.
+        summed: the columns that a kernel has summed. Two runs that agree to the bit may have had different kernels.
     """
 
     names: list[str]
@@ -40,6 +41,7 @@ class Rows:
     sizes: Floats
     counts: Floats
     noise: Floats
+    summed: tuple[int, ...] = ()
 
 
 @dataclass
@@ -127,6 +129,8 @@ class History:
         for kind, values in self._statistics(step).items():
             names = self._columns[kind][0]
             own = _of_statistics(names, values) if kind in _FAMILIES else _of_numbers(names, values)
+            if kind in ("weights", "updates", "settings"):  # norms, and ratios of them
+                own.summed = (0,)
             if kind == "updates":
                 own.noise += _WEIGHTS_ERROR
             if own.names:
@@ -178,7 +182,7 @@ def _of_fingerprints(names: list[str], rows: Floats) -> Rows:
     values = np.column_stack([sizes, projected])
     largest = np.maximum(sizes, np.sqrt(np.mean(projected**2, axis=1)))
     units = np.broadcast_to(largest[:, None], values.shape)
-    return Rows(names, 1, values, units, sizes, rows[:, stored.COUNT], np.zeros(len(names)))
+    return Rows(names, 1, values, units, sizes, rows[:, stored.COUNT], np.zeros(len(names)), summed=(0,))
 
 
 def _change(before: Rows, after: Rows) -> Rows:
@@ -203,7 +207,7 @@ def _of_statistics(names: list[str], values: NDArray[np.float32]) -> Rows:
     # The mean is the one number that has a sign. It is usually far smaller than the elements.
     units = np.column_stack([rms, abs_mean, abs_max, np.maximum(np.abs(mean), 4 * rms / np.sqrt(counts + 1))])
     shown = [name for name, is_there in zip(names, present, strict=True) if is_there]
-    return Rows(shown, 3, described, units, norm, counts, np.zeros(len(shown)))
+    return Rows(shown, 3, described, units, norm, counts, np.zeros(len(shown)), summed=(0, 1, 3))
 
 
 def _of_numbers(names: list[str], values: Any) -> Rows:

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -21,7 +22,7 @@ from gradlight.model.hooks import ModuleHook
 from gradlight.model.names import named_modules
 from gradlight.stats import memory
 from gradlight.stats.columns import NONFINITE
-from gradlight.stats.summary import Table
+from gradlight.stats.summary import Table, alike
 from gradlight.stats.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ class Buffers:
     def __init__(self, model: nn.Module, room: float = math.inf) -> None:
         self._model, self._room = model, room
         self._frozen: dict[Tensor, _Frozen] = {}
-        self._frozen_rows: dict[str, list[float]] = {}  # a change through `.data` shows only in the statistics
+        self._frozen_rows: dict[str, list[list[float]]] = {}  # a change through `.data` shows only in the statistics
         self._changing: set[Tensor] = set()  # of those that there is no room for
         modules = {module: name for name, module in named_modules(model)}
         self._tables = [(f"{modules[m]}." if modules.get(m) else "", own_buffers(m)) for m in model.modules()]
@@ -119,7 +120,7 @@ class Buffers:
         self._frozen = {t: before.get(t) or _Frozen(_version(t), _poison(t)) for t in frozen}
         if any(tensor.is_floating_point() for tensor in self._frozen.keys() - before.keys()):
             table = self.read().table()
-            self._frozen_rows = dict(zip(table.keys, table.rows.tolist(), strict=True))
+            self._frozen_rows = {key: [row] for key, row in zip(table.keys, table.rows.tolist(), strict=True)}
         self._undo = [snapshot(state) for state in self._states]
 
     def _by_room(self, tensors: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -139,11 +140,18 @@ class Buffers:
         tally.add((name, local(tensor)) for name, tensor in floats)
         return tally
 
+    def _is_as_frozen(self, name: str, row: list[float]) -> bool:
+        """Unchanged values give one row with the CPU's first kernel, and one that is alike with its second."""
+        known = self._frozen_rows.get(name, [])
+        if len(known) == 1 and row != known[0] and alike(np.array(row), np.array(known[0])):
+            known.append(row)
+        return row in known
+
     def poisoned(self, now: Table[str]) -> list[str]:
         """The buffers with more NaN or +Inf than at the last `save`."""
         if self._frozen:
             rows = zip(now.keys, now.rows.tolist(), strict=True)
-            moved = {name for name, row in rows if row != self._frozen_rows.get(name)}
+            moved = {name for name, row in rows if not self._is_as_frozen(name, row)}
             self._changing |= {
                 t for prefix, _, name, t in self._places() if prefix + name in moved and t in self._frozen
             }

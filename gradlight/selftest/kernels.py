@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradlight.selftest._compat import foreach_norm
 from gradlight.selftest.check import Failed, Skipped, require
-from gradlight.stats.kernels import Kernel, fast_kernel
+from gradlight.stats.kernels import Kernel, best_kernel
 from gradlight.stats.summary import Summary
 from gradlight.stats.tally import summarize
 
@@ -45,7 +45,7 @@ def _serving(device: torch.device, dtype: torch.dtype) -> Kernel:
     warnings.setLevel(logging.WARNING)
     log.addHandler(warnings)
     try:
-        kernel = fast_kernel(device, dtype)
+        kernel = best_kernel(device, dtype)
     finally:
         log.removeHandler(warnings)
     if warnings.buffer and importlib.util.find_spec("triton" if device.type == "cuda" else "numba"):

@@ -15,7 +15,7 @@ from torch import Tensor
 from gradlight.engine.layout import Layout
 from gradlight.events.text import Place
 from gradlight.model.pytree import is_tensor, map_where, tensors_in
-from gradlight.stats.summary import Table
+from gradlight.stats.summary import Table, alike
 from gradlight.stats.tally import Tally
 from gradlight.stats.transfer import HostCopy
 
@@ -243,5 +243,6 @@ def _interleaved(known: list[str], others: list[str]) -> list[str]:
 
 def _without_copies(table: Table[str], first: Table[str]) -> Table[str]:
     """Under tensor parallelism an activation is a shard or a copy. A copy has the first rank's statistics."""
-    seen = dict(zip(first.keys, first.rows.tolist(), strict=True))
-    return table.take([at for at, key in enumerate(table.keys) if table.rows[at].tolist() != seen.get(key)])
+    seen = dict(zip(first.keys, first.rows, strict=True))
+    rows = enumerate(zip(table.keys, table.rows, strict=True))
+    return table.take([at for at, (key, row) in rows if key not in seen or not alike(row, seen[key])])

@@ -1,15 +1,22 @@
 """The private names of torch and numba that the kernels use."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+if TYPE_CHECKING:  # the process that compiles numba's kernel does without torch
+    from torch import Tensor
 
-foreach_copy_ = torch._foreach_copy_
+
+def foreach_copy_(targets: "list[Tensor]", sources: "list[Tensor]") -> None:
+    import torch
+
+    torch._foreach_copy_(targets, sources)
 
 
-def end_to_end(tensors: list[torch.Tensor]) -> torch.Tensor:
+def end_to_end(tensors: "list[Tensor]") -> "Tensor":
     """A flat copy of their values. Flattening each one in Python would take twice as long."""
+    import torch
+
     joined = torch._C._nn.flatten_dense_tensors(tensors)
     return joined if tensors[1:] else joined.clone()
 

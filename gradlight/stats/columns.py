@@ -1,14 +1,17 @@
 """What every kernel produces: rows of statistics, and histograms over one fixed set of bins."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+
+if TYPE_CHECKING:  # the process that compiles numba's kernel does without torch
+    from torch import Tensor
 
 # A row keeps means and not sums of squares, so that no value a float64 can hold overflows it.
 COUNT, NONFINITE, ZEROS, MEAN, STD, ABS_MEAN, ABS_MAX = range(7)
 COLUMNS = 7
+SUMS_AGREE = 2e-6  # between two kernels, as a share of the values' root mean square
 
 # A value's bin is the top 11 bits of its float32: sign, exponent, and two bits of mantissa. That makes
 # four bins an octave, positive values first. Zeros and non-finite values are in no bin.
@@ -33,6 +36,6 @@ def ascending(bins: NDArray[np.int64]) -> NDArray[np.int64]:
 class Partial(NamedTuple):
     """A kernel's answer for a list of tensors, still on their device."""
 
-    rows: Tensor  # (pieces, COLUMNS): a kernel may cut a tensor into several pieces
+    rows: "Tensor"  # (pieces, COLUMNS): a kernel may cut a tensor into several pieces
     owners: NDArray[np.int64]  # (pieces,): each piece's place in the list
-    bins: Tensor | None  # (tensors, BINS)
+    bins: "Tensor | None"  # (tensors, BINS)

@@ -20,7 +20,19 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from gradlight.stats._compat import cache_if_possible
-from gradlight.stats.columns import ABS_MAX, ABS_MEAN, BIN_SHIFT, BINS, COUNT, FLOAT32_MAX, MEAN, NONFINITE, STD, ZEROS
+from gradlight.stats.columns import (
+    ABS_MAX,
+    ABS_MEAN,
+    BIN_SHIFT,
+    BINS,
+    COLUMNS,
+    COUNT,
+    FLOAT32_MAX,
+    MEAN,
+    NONFINITE,
+    STD,
+    ZEROS,
+)
 
 RUN = 1024  # values from each half of the piece in a block
 PAIRED_FROM = 1 << 18  # values in a piece; a shorter one would not repay clearing and adding up the table of pairs
@@ -307,3 +319,8 @@ SCANNERS = {
     "float16": _scanner(np.int16),
     "float64": _scanner(np.float64, narrow=False),
 }
+
+
+def compile_for(dtype: str) -> None:
+    """Or reads the code from numba's cache."""
+    SCANNERS[dtype](np.zeros((0, 3), np.int64), 1.0, np.zeros((0, COLUMNS)), np.zeros((0, 0), np.int64))

@@ -3,13 +3,14 @@
 import functools
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradlight.stats import portable
+from gradlight.stats import loading, portable
 from gradlight.stats.columns import ABS_MEAN, MEAN, Partial
 from gradlight.stats.summary import Floats, merge_rows
 
@@ -18,9 +19,11 @@ log = logging.getLogger(__name__)
 # Takes tensors of one device and dtype, a positive factor to apply to their values, and whether to count bins.
 Kernel = Callable[[Sequence[Tensor], float | Tensor, bool], Partial]
 _FAST_DTYPES = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
-
+# Seconds spent in the portable kernel. numba takes about 10 on a new machine, 2 after that, and 110 MB.
+NUMBA_PAYS_AFTER = 5.0
 
 _refused: set[torch.device] = set()
+_accelerators: set[torch.device] = set()  # that have had a tensor. Beside one, the CPU's share is never worth numba.
 
 
 def _refuse(device: torch.device, compiler: str, error: Exception) -> Kernel:
@@ -31,24 +34,52 @@ def _refuse(device: torch.device, compiler: str, error: Exception) -> Kernel:
     return portable.run
 
 
-def _numba_if_it_runs(device: torch.device, dtype: torch.dtype) -> Kernel:
-    try:
-        from gradlight.stats import cpu
-
-        cpu.run([torch.ones(1, dtype=dtype, device=device)], 1.0, False)
-    except Exception as error:  # numba may be missing, or unable to compile
-        return _refuse(device, "numba", error)
-    return cpu.run
-
-
 @functools.cache
 def fast_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
-    """The best kernel for plain tensors of this kind."""
+    """The best kernel for plain tensors of this kind. On the CPU, that changes once."""
+    if device.type not in ("cpu", "meta"):
+        _accelerators.add(device)
     if dtype not in _FAST_DTYPES or device in _refused:
         return portable.run
     if device.type == "cuda":
         return triton_if_sound(device, dtype)
-    return _numba_if_it_runs(device, dtype) if device.type == "cpu" else portable.run
+    return _CpuKernel(dtype) if device.type == "cpu" else portable.run
+
+
+def best_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
+    """The one that `fast_kernel` comes to in a long run. From now on it serves at once. This may take ten seconds."""
+    kernel = fast_kernel(device, dtype)
+    return kernel.load() if isinstance(kernel, _CpuKernel) else kernel
+
+
+class _CpuKernel:
+    """The portable kernel, until that has taken about as long as numba costs. Then numba's, as soon as it is loaded."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._seconds = dtype, 0.0
+        self._loaded: Kernel | None = None
+
+    def __call__(self, tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> Partial:
+        if self._loaded:
+            return self._loaded(tensors, scale, histogram)
+        start = time.perf_counter()
+        partial = portable.run(tensors, scale, histogram)
+        self._seconds += time.perf_counter() - start
+        if self._seconds > NUMBA_PAYS_AFTER and not _accelerators:
+            self._seconds = -math.inf
+            loading.in_background(str(self._dtype).removeprefix("torch."), self.load)
+        return partial
+
+    def load(self) -> Kernel:
+        if self._loaded is None:
+            try:
+                from gradlight.stats import cpu, cpu_loops
+
+                cpu_loops.compile_for(str(self._dtype).removeprefix("torch."))
+                self._loaded = cpu.run
+            except Exception as error:  # numba may be missing, or unable to compile
+                self._loaded = _refuse(torch.device("cpu"), "numba", error)
+        return self._loaded
 
 
 def triton_if_sound(device: torch.device, dtype: torch.dtype) -> Kernel:

@@ -10,7 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradlight.stats.bins import Bins, Ints
-from gradlight.stats.columns import ABS_MAX, ABS_MEAN, BINS, COLUMNS, COUNT, EDGES, MEAN, NONFINITE, STD, ZEROS
+from gradlight.stats.columns import (
+    ABS_MAX,
+    ABS_MEAN,
+    BINS,
+    COLUMNS,
+    COUNT,
+    EDGES,
+    MEAN,
+    NONFINITE,
+    STD,
+    SUMS_AGREE,
+    ZEROS,
+)
 
 Key = TypeVar("Key", bound=Hashable)
 Floats = NDArray[np.float64]
@@ -63,6 +75,15 @@ class Summary:
 def _summary(row: list[float], histogram: Histogram | None) -> Summary:
     count, nonfinite, zeros, mean, std, abs_mean, abs_max = row
     return Summary(int(count), int(nonfinite), int(zeros), mean, std, abs_mean, abs_max, histogram)
+
+
+def alike(first: Floats, second: Floats) -> NDArray[np.bool_]:
+    """For each pair of rows, whether they may describe the same values. Each kernel rounds its sums in its own way."""
+    counted, summed = [COUNT, NONFINITE, ZEROS, ABS_MAX], [MEAN, STD, ABS_MEAN]
+    allowed = SUMS_AGREE * np.hypot(first[..., [MEAN]], first[..., [STD]])
+    is_close = np.abs(first - second)[..., summed] <= allowed
+    same: NDArray[np.bool_] = (first == second)[..., counted].all(-1) & is_close.all(-1)
+    return same
 
 
 @functools.lru_cache(maxsize=64)

@@ -130,10 +130,10 @@ def past_the_receivers_limit(rank, scope, x):
 def pass_on_claiming(rank, x, shape):
     """The header gives another shape than the tensor's."""
 
-    def pack(*arguments, real=wire.pack):
-        return real(*arguments).replace(f"[{len(x)}]".encode(), shape.encode())
+    def send(self, header, tensors, real=mailbox.Mailbox.send):
+        real(self, header.replace(f"[{len(x)}]".encode(), shape.encode()), tensors)
 
-    with mock.patch.object(wire, "pack", pack):
+    with mock.patch.object(mailbox.Mailbox, "send", send):
         pass_on(rank, x)
 
 
@@ -297,7 +297,7 @@ JSON = st.recursive(
 def test_any_header_is_either_valid_or_a_value_error(tree, dtype, shape, answers, via):
     offer = [json.dumps(tree), [[dtype, shape, "cpu", False]], answers, via]
     try:
-        header, _ = wire.unpack(json.dumps([["send", "forward"], False, 8, [offer], []]).encode() + b"\n0")
+        header = wire.decoded(json.dumps([["send", "forward"], False, 8, [offer], []]).encode())
     except ValueError:
         return
     assert header.offers[0].nbytes == torch.empty(shape, dtype=torch.int8, device="meta").numel()

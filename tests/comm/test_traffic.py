@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import gradlight as gl
-from gradlight.comm import mailbox, wire
+from gradlight.comm import mailbox, terms
 from gradlight.comm.channel import channel_of
 from tests.ranks import on_ranks
 
@@ -53,7 +53,7 @@ def _count(rank, sizes):
 @pytest.mark.skipif(bool(mailbox.FIXED_BYTES), reason="gloo's transport here needs frames of a fixed length")
 def test_a_call_is_one_message_each_way_and_no_round_trip_until_its_data_outgrows_a_frame():
     # Past a frame, each of the two tensors and each of their gradients is a message of its own.
-    assert on_ranks(2, _count, [1 << 10, 1 << 20, 3 << 20]) == [[(2, 0), (2, 0), (4, 2)]] * 2
+    assert on_ranks(2, _count, [1 << 10, 1 << 16, 1 << 20]) == [[(2, 0), (2, 0), (4, 2)]] * 2
 
 
 def _repeat(rank):
@@ -61,7 +61,7 @@ def _repeat(rank):
     for _ in range(12):
         with gl.cross_rank(timeout=60) as scope:
             scope.join(gl.ring_shift({"x": torch.ones(3, requires_grad=True)})["x"].sum()).backward()
-        misses.append((wire._text_of.cache_info().misses, wire._header_of.cache_info().misses))
+        misses.append((terms.proposal_of.cache_info().misses, terms.terms_of.cache_info().misses))
     return misses
 
 
@@ -106,8 +106,8 @@ def test_shapes_and_dtypes_may_change_in_mid_run():
 def _lookalikes(rank):
     x = torch.ones(1)
     with gl.cross_rank(timeout=60):
-        return [type(next(iter(gl.ring_shift({key: x})))) for key in (1, True, "1")]
+        return [type(next(iter(gl.ring_shift({key: x})))) for key in (1, True, "1", "%d")]
 
 
 def test_structures_that_compare_equal_are_not_confused():
-    assert on_ranks(2, _lookalikes) == [[int, bool, str]] * 2
+    assert on_ranks(2, _lookalikes) == [[int, bool, str, str]] * 2

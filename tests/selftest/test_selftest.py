@@ -82,7 +82,7 @@ def test_a_fast_kernel_that_is_installed_and_refused_fails(monkeypatch):
         serving.log.warning("gradlight: it disagrees with the portable kernel")
         return portable.run
 
-    monkeypatch.setattr(kernels, "fast_kernel", refusing)
+    monkeypatch.setattr(kernels, "best_kernel", refusing)
     with pytest.raises(Failed, match="^it disagrees"):
         kernels.check(CPU, torch.float32)
 

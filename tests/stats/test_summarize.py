@@ -10,15 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradlight as gl
-from gradlight.stats import cpu, kernels, portable
+from gradlight.stats import kernels, portable
 from gradlight.stats.tally import Tally
 from gradlight.stats.transfer import HostCopy
 from tests.ranks import on_ranks
 from tests.reference import assert_summarizes
-
-
-def test_the_cpu_uses_numba():
-    assert kernels.fast_kernel(torch.device("cpu"), torch.float32) is cpu.run
 
 
 def forget_kernels():
@@ -34,8 +30,8 @@ def test_without_numba_the_portable_kernel_serves_with_one_notice(monkeypatch, c
     forget_kernels()
     try:
         with caplog.at_level(logging.WARNING):
+            assert kernels.best_kernel(torch.device("cpu"), torch.float32) is portable.run
             assert [gl.summarize([torch.ones(4)])[0].norm for _ in range(2)] == [2, 2]
-        assert kernels.fast_kernel(torch.device("cpu"), torch.float32) is portable.run
         assert caplog.text.count("portable kernel") == 1
     finally:
         forget_kernels()

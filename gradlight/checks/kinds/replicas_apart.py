@@ -144,8 +144,11 @@ class ReplicasApart(Check):
 def _differences(first: Table[str], other: Table[str]) -> dict[str, float]:
     """For each name of both, how far their summaries are apart, relative to the values' size."""
     from gradlight.stats.columns import ABS_MEAN, MEAN, STD
+    from gradlight.stats.summary import alike
 
     first = first.only(other.keys)
-    mine, theirs = (table.rows[:, [MEAN, STD, ABS_MEAN]] for table in (first, other.only(first.keys)))
+    other = other.only(first.keys)
+    mine, theirs = (table.rows[:, [MEAN, STD, ABS_MEAN]] for table in (first, other))
     sizes = np.maximum(np.maximum(np.abs(mine), np.abs(theirs)).max(1), 1e-300)
-    return dict(zip(first.keys, (np.abs(mine - theirs).max(1) / sizes).tolist(), strict=True))
+    apart = np.where(alike(first.rows, other.rows), 0, np.abs(mine - theirs).max(1) / sizes)
+    return dict(zip(first.keys, apart.tolist(), strict=True))

@@ -11,6 +11,7 @@ from gradlight.checks.base import Check
 from gradlight.checks.finding import Finding
 from gradlight.checks.run_data import RunData, during
 from gradlight.events.text import listed
+from gradlight.stats.columns import SUMS_AGREE
 
 if TYPE_CHECKING:
     from gradlight.model.operations import Call
@@ -49,10 +50,14 @@ class SameData(Check):
 
     def on_merged(self, merged: Merged) -> None:
         """The largest set of replicas with one batch, a number that tells it from others, and if their losses agree."""
-        ranks, groups = [merged.layout.rank_of(0, each) for each in range(merged.layout.replicas)], defaultdict(list)
-        for replica, rank in enumerate(ranks):
-            if (table := merged.table("batch", rank)).keys:
-                groups[table.rows.astype(np.float32).tobytes()].append(replica)
+        from gradlight.stats.summary import alike
+
+        ranks = [merged.layout.rank_of(0, each) for each in range(merged.layout.replicas)]
+        batches, groups = [merged.table("batch", rank).rows for rank in ranks], defaultdict[int, list[int]](list)
+        for replica, rows in enumerate(batches):
+            if len(rows):
+                equal = (at for at in groups if batches[at].shape == rows.shape and alike(batches[at], rows).all())
+                groups[next(equal, replica)].append(replica)
         if same := max(groups.values(), key=len, default=None):
             losses = {merged.ranks[ranks[replica]].finite("loss") for replica in same}
             merged.record("same", same)
@@ -65,7 +70,8 @@ class SameData(Check):
         run.require(len(seen := run.all("same")) >= LEAST_CHECKUPS, "too few batches were seen")
         steps, same = [each.step for each in seen], sorted(set.intersection(*(set(each.value) for each in seen)))
         # A batch that never changes may be a placeholder, in a step that makes its own data.
-        real = len({each.value for each in run.all("mark")}) > 1 or all(each.value for each in run.all("same_loss"))
+        marks = [each.value for each in run.all("mark")]
+        real = not np.allclose(marks, marks[:1], SUMS_AGREE, 0) or all(each.value for each in run.all("same_loss"))
         if len(same) > 1 and real:
             what = (
                 f"Replicas {listed(same)} of {run.replicas} got the same batch in all {len(seen)} check-ups of "
