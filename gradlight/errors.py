@@ -1,10 +1,12 @@
 """A mistake in the input gets one short message. A bug, ours or the user's, gets its stack trace."""
 
 import os
+import sys
 import traceback
 from pathlib import Path
 
 STOPPED = 3  # the exit status of a run that `stop_on` has ended
+OLDEST_TORCH = 2, 6
 _PACKAGE = Path(__file__).parent
 _FOREIGN_REFUSALS = {"MisconfigurationException", "OmegaConfBaseException", "CommError"}
 
@@ -27,6 +29,16 @@ class FindingStop(RuntimeError, SystemExit):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.code = STOPPED
+
+
+def check_torch() -> None:
+    """gradlight's requirements give torch no lower bound, or pip would replace a build that was chosen for a GPU."""
+    torch = sys.modules.get("torch")
+    if torch and tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
+        raise UsageError(
+            f"gradlight needs torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or later, and this is {torch.__version__}. "
+            "https://pytorch.org/get-started/ has the command for your version of CUDA."
+        )
 
 
 class RanksFailed(Exception):

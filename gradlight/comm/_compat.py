@@ -14,6 +14,10 @@ def graph_is_retained() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def store_of(group: Any) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
 def hide_from_ddp(root: nn.Module, names: list[str]) -> None:
     """Adds to what DDP leaves alone. In one place, DDP puts a dot before the name of a parameter of the root itself."""
     listed = {*getattr(root, "_ddp_params_and_buffers_to_ignore", ()), *names}

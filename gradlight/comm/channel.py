@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradlight.comm._compat import store_of
 from gradlight.comm.errors import Call, CommError, PeerFailure
 from gradlight.comm.loopback import check_gloo_addresses
 from gradlight.comm.mailbox import Mailbox
@@ -22,14 +23,14 @@ def uses_nccl(group: "dist.ProcessGroup | None") -> bool:
 
 def own_device(bound: torch.device | None) -> torch.device:
     """This rank's accelerator, or the CPU if there is none. `bound` is what `init_process_group` was given."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if bound is not None or accelerator is None:
+    if bound is not None or not torch.accelerator.is_available():
         return bound or HOST
+    accelerator: Any = torch.accelerator.current_accelerator()
     index, count = torch.accelerator.current_device_index(), torch.accelerator.device_count()
     if index == 0 and count > 1:
         # The index is also 0 where nobody has called set_device, so look for where this process keeps its tensors.
         local = dist.get_node_local_rank(fallback_rank=dist.get_rank()) % count
-        index = next(filter(torch.accelerator.memory_reserved, [local, *range(count)]), local)
+        index = next(filter(torch.get_device_module(accelerator).memory_reserved, [local, *range(count)]), local)
     return torch.device(accelerator.type, index)
 
 
@@ -61,7 +62,7 @@ class Channel:
 
     def _host_twin(self, group: dist.ProcessGroup, timeout: float) -> Any:
         # Made directly, because new_group would need the ranks outside the group as well.
-        store = dist.PrefixStore("gradlight", group.get_group_store())
+        store = dist.PrefixStore("gradlight", store_of(group))
         try:
             check_gloo_addresses(group, timedelta(seconds=timeout))
             return dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=timeout))
@@ -75,7 +76,7 @@ class Channel:
 
     def _open_direct(self, group: Any, timeout: float) -> None:
         device = self.device_for("cuda")
-        with torch.accelerator.device_index(device.index):
+        with torch.cuda.device(device if device.type == "cuda" else -1):
             if group is dist.group.WORLD:  # DDP queues its all-reduces there, in an order of its own
                 group = dist.new_group(backend="nccl", timeout=timedelta(seconds=max(timeout, 600)))
             self._direct, self.direct_type = weakref.ref(group), "cuda"
@@ -106,7 +107,7 @@ class Channel:
             for sending, tensor, peer in parts
         ]
         try:
-            with torch.accelerator.device_index(parts[0][1].device.index):  # torch requires it for a batch on NCCL
+            with torch.cuda.device_of(parts[0][1]):  # torch requires it for a batch on NCCL
                 for work in dist.batch_isend_irecv(operations):
                     work.wait()  # on CUDA the stream waits, and the host goes on
         except RuntimeError as error:

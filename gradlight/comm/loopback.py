@@ -15,6 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from gradlight.comm._compat import store_of
 from gradlight.comm.errors import CommError
 
 _sound: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
@@ -36,7 +37,7 @@ def check_gloo_addresses(group: Any, timeout: timedelta | None) -> None:
     """Collective, through the group's store. It raises on all ranks or on none."""
     if group in _sound or "gloo" in dist.get_backend_config(group):  # then gloo has connected them already
         return
-    store = dist.PrefixStore("gradlight/addresses", group.get_group_store())
+    store = dist.PrefixStore("gradlight/addresses", store_of(group))
     store.set(str(group.rank()), json.dumps([socket.gethostname(), _listens_on_loopback()]))
     keys = [str(rank) for rank in range(group.size())]
     if timeout is not None:

@@ -37,8 +37,13 @@ def ddp_of(node: Any) -> Any:
 
 def current_unpack_hook() -> Callable[..., Any] | None:
     """That of the innermost `saved_tensors_hooks` block."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks[1] if hooks else None
+    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return hooks[1] if (hooks := top(False)) else None
+    try:  # Before torch 2.8, a block shows only in that hooks cannot be forbidden inside it.
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return None
+    except RuntimeError:
+        return lambda _: None
 
 
 def storage_of(unpack_hook: Callable[..., Any] | None) -> Storage:

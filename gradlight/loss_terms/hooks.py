@@ -1,6 +1,6 @@
 """Finds the hooks that a backward pass would call.
 
-The graph does not show the hooks on intermediate tensors, `retain_grad`, or in torch 2.9 the hooks on saved tensors.
+The graph does not show the hooks on intermediate tensors, `retain_grad`, or up to torch 2.9 the hooks on saved tensors.
 So the methods that set them are wrapped during a measured update, and leave a note.
 """
 
@@ -38,10 +38,10 @@ def _note_retained(tensor: Tensor) -> None:
         notes_of(tensor.grad_fn)[_RETAINS] = True
 
 
-def note_storage(_: object = None) -> None:
-    """Of the `saved_tensors_hooks` block that is open now."""
+def note_storage(block: saved_tensors_hooks | None = None) -> None:
+    """Of the block that has just been entered, or else of the one that is open now."""
     if not in_backward():  # where a checkpoint's rerun sets hooks of its own
-        storages.add(storage_of(current_unpack_hook()))
+        storages.add(storage_of(block.unpack_hook if block else current_unpack_hook()))
 
 
 def _followed_by(note: Callable[[Any], None], original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 import sys
-from collections.abc import Callable
-from types import ModuleType
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +14,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradlight.errors import check_torch
+from gradlight.model.patching import replaced
+
+check_torch()
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -169,12 +175,44 @@ def saved_tensors(node: Node) -> list[Tensor]:
     held = []
     for name in _saved_attributes(type(node)):
         with contextlib.suppress(RuntimeError):  # backward has freed them
-            if hasattr(torch._C._autograd.SavedTensor, "data"):
+            if _SHOWS_SAVED:
                 held += [each.data for each in _several(getattr(node, name))]
-            else:  # torch 2.9 can only unpack. A rerun begins by setting hooks, so forbidding those stops it.
-                with torch.autograd.graph.disable_saved_tensors_hooks("the graph is only being read"):
-                    held += _several(getattr(node, name[5:] if custom_function(node) else name[4:]))
+            else:
+                held += _several(_unless_hooked(node, name[5:] if custom_function(node) else name[4:]))
     return [data for data in held if isinstance(data, Tensor)]
+
+
+def saved_without_hook(node: Any, name: str) -> Tensor | None:
+    """One that a built-in node has saved, unless reading it would run a hook."""
+    if not _SHOWS_SAVED:
+        return cast(Tensor | None, _unless_hooked(node, f"_saved_{name}"))
+    return None if getattr(node, f"_raw_saved_{name}").unpack_hook else cast(Tensor, getattr(node, f"_saved_{name}"))
+
+
+_SHOWS_SAVED = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # not up to torch 2.9
+
+
+class _HookWouldRun(Exception):
+    pass
+
+
+def _refuse_calls(frame: object, event: str, argument: object) -> None:
+    if event == "call":
+        raise _HookWouldRun
+
+
+def _unless_hooked(node: Node, attribute: str) -> Any:
+    """An older torch does not say whether a saved tensor has a hook. So a profile function ends any that begins."""
+    if sys.getprofile():  # another's could not be put back
+        return None
+    # `map` leaves no line of Python in between, where the handler of a signal might begin.
+    steps = (sys.setprofile, _refuse_calls), (getattr, node, attribute), (sys.setprofile, None)
+    try:
+        return list(map(operator.methodcaller("__call__"), list(itertools.starmap(functools.partial, steps))))[1]
+    except _HookWouldRun:
+        return None
+    finally:
+        sys.setprofile(None)
 
 
 def _several(saved: Any) -> tuple[Any, ...]:
@@ -202,12 +240,35 @@ def replica_key(module: nn.Module) -> int:
     return id(module._forward_hooks)
 
 
-def compiled_entry_points() -> tuple[ModuleType, str, str]:
-    """Two functions that a compiled function's wrapper looks up at every call, and of which nothing else makes use.
-    The first runs on the way in. The second runs straight after it, and again on the way out."""
+Cleanups = list[Callable[[], None]]  # a compiled function's wrapper calls these on its way out
+
+
+def running_compiled_calls() -> Iterator[Cleanups]:
+    """This thread's, innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "cleanups" in frame.f_locals:
+            yield frame.f_locals["cleanups"]
+
+
+def before_compiled_calls(listener: Callable[[Cleanups], None]) -> contextlib.AbstractContextManager[None]:
+    """Tells the listener of each call of a compiled function, which may come from within another."""
     from torch._dynamo import eval_frame
 
-    return eval_frame, "_is_skip_guard_eval_unsafe_stance", "set_skip_guard_eval_unsafe"
+    original, frames = eval_frame._callback_from_stance, torch._C._dynamo.eval_frame
+
+    def from_stance(callback: Any) -> Any:
+        if callback is not None:  # `torch.compiler.disable` gives None
+            outer = frames.set_eval_frame(None)  # or the listener itself might be compiled
+            try:
+                for cleanups in itertools.islice(running_compiled_calls(), 1):
+                    listener(cleanups)
+            finally:
+                frames.set_eval_frame(outer)
+        return original(callback)
+
+    eval_frame.skip_code(from_stance.__code__)
+    functools.update_wrapper(from_stance, original)
+    return replaced(eval_frame, "_callback_from_stance", from_stance)
 
 
 def compilation_start() -> tuple[object, str]:
@@ -223,9 +284,6 @@ def compile_is_off() -> bool:
     from torch._dynamo import eval_frame
 
     return bool(eval_frame._stance.stance == "force_eager")
-
-
-COMPILED_WRAPPER = "compile_wrapper"  # that wrapper's name on the call stack
 
 
 def script_as(function: Callable[..., Any], operator: str) -> None:

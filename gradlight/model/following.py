@@ -8,21 +8,26 @@ import contextlib
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradlight.model._compat import COMPILED_WRAPPER, MODULE_CALL, compile_is_off, compiled_entry_points
+from gradlight.model._compat import (
+    MODULE_CALL,
+    Cleanups,
+    before_compiled_calls,
+    compile_is_off,
+    eager_only,
+    running_compiled_calls,
+)
 from gradlight.model.names import ModuleNames
 from gradlight.model.patching import wrapped
 
 
 class _Thread(threading.local):
     running: tuple[str, nn.Module | None] = "", None
-    entering_compiled = False
     compiled = 0  # how many compiled functions are running
 
 
@@ -36,6 +41,7 @@ class Follower(contextlib.ExitStack):
         self._patches = contextlib.ExitStack()
         self._compiled = 0  # the sum of all threads'
         self._following = False
+        self._leave: Callable[[], None] | None = None  # for the end of a compiled call
 
     @property
     def running(self) -> tuple[str, nn.Module | None]:
@@ -59,21 +65,26 @@ class Follower(contextlib.ExitStack):
         """Adds patches of its own that compiled code must not see."""
 
     def __enter__(self) -> Any:
-        home, entry, entry_and_exit = compiled_entry_points()
-        self.enter_context(wrapped(home, entry, self._before_compiled))
-        self.enter_context(wrapped(home, entry_and_exit, self._around_compiled))
+        @eager_only
+        def leave() -> None:
+            if self._leave is leave:  # the block may have ended, and begun again, within the compiled call
+                self._count_compiled(-1)
+                self.on_compiled(False)
+
+        self.enter_context(before_compiled_calls(self._before_compiled))
         self.callback(self._stop)
         self.enter_context(_among_the_active(self))
         self._names.may_have_changed()
-        stack = traceback.walk_stack(sys._getframe())  # a whole step may be compiled, and end an update from within
-        self._following, self._compiled, self._modules.compiled = True, 0, 0
-        self._count_compiled(
-            0 if compile_is_off() else sum(frame.f_code.co_name == COMPILED_WRAPPER for frame, _ in stack)
-        )
+        self._following, self._leave, self._compiled, self._modules.compiled = True, leave, 0, 0
+        # A whole step may be compiled, and end an update from within.
+        running = [] if compile_is_off() else list(running_compiled_calls())
+        for cleanups in running:
+            cleanups.append(leave)
+        self._count_compiled(len(running))
         return self
 
     def _stop(self) -> None:
-        self._following = False
+        self._following, self._leave = False, None
         self._patches.close()
 
     def _count_compiled(self, change: int) -> None:
@@ -87,16 +98,11 @@ class Follower(contextlib.ExitStack):
                 self._patches.enter_context(wrapped(nn.Module, "compile", self._compile_in_place))
                 self.patch(self._patches)
 
-    def _before_compiled(self, original: Callable[[], Any]) -> Any:
-        self._modules.entering_compiled = True
-        return original()
-
-    def _around_compiled(self, original: Callable[[bool], Any], argument: bool) -> Any:
-        entering, self._modules.entering_compiled = self._modules.entering_compiled, False
-        if not compile_is_off():
-            self._count_compiled(1 if entering else -1)
-            self.on_compiled(entering)
-        return original(argument)
+    def _before_compiled(self, cleanups: Cleanups) -> None:
+        if self._leave and not compile_is_off():
+            cleanups.append(self._leave)
+            self._count_compiled(1)
+            self.on_compiled(True)
 
     def _compile_in_place(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """`module.compile()` keeps the method that it finds, for good."""

@@ -67,7 +67,7 @@ def fit(job: Job) -> int:
         with loading(trainer, config.trust_checkpoint):
             if config.train:
                 path = job.checkpoint.path if job.checkpoint else None
-                trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=not config.trust_checkpoint)
+                trainer.fit(model, datamodule=data, ckpt_path=path)
                 saver.check()
             reason = next((each.stop_reason for each in callbacks if isinstance(each, GradientGuard)), None)
             has_found = any(each.stop_reason for each in callbacks if isinstance(each, GradientMonitor))

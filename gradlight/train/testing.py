@@ -56,6 +56,6 @@ def test(job: Job, trainer: pl.Trainer, model: pl.LightningModule, data: pl.Ligh
     trainer.enable_autolog_hparams &= not job.config.train
     if job.rank == 0:
         print(f"\nTesting {path or 'the final weights'}", flush=True)
-    trainer.test(model, datamodule=data, ckpt_path=path, weights_only=not job.config.trust_checkpoint)
+    trainer.test(model, datamodule=data, ckpt_path=path)
     if job.owner:
         job.owner.keep()

@@ -28,10 +28,11 @@ from tests.training.helpers import Any, ones
     ],
 )
 def test_a_ranks_device_does_not_depend_on_set_device(monkeypatch, bound, current, count, in_use, local_rank, expected):
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: current)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
-    monkeypatch.setattr(torch.accelerator, "memory_reserved", in_use.count)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", in_use.count)
     monkeypatch.setattr(dist, "get_rank", lambda: 6)
     monkeypatch.setenv("LOCAL_RANK", local_rank) if local_rank else monkeypatch.delenv("LOCAL_RANK", raising=False)
     assert channel.own_device(bound and torch.device("cuda", bound)) == torch.device("cuda", expected)

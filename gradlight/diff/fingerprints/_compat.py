@@ -21,11 +21,11 @@ def may_use_tf32(model: nn.Module, device: torch.device) -> bool:
     if not on_cuda or all(weight.dtype is torch.float64 for weight in weights):
         return False
     cudnn: Any = torch.backends.cudnn
-    flags = [torch.backends.cuda.matmul]
+    flags, is_old = [torch.backends.cuda.matmul], not hasattr(cudnn, "conv")  # before torch 2.9, cuDNN has one flag
     if cudnn.enabled:
         has_filters = any(weight.ndim > 2 and len(weight) > 1 for weight in weights)  # they may go to `F.conv2d`
         if has_filters or any(isinstance(part, nn.modules.conv._ConvNd) for part in model.modules()):
-            flags.append(cudnn.conv)
+            flags.append(cudnn if is_old else cudnn.conv)
         if any(isinstance(part, nn.RNNBase) for part in model.modules()):
-            flags.append(cudnn.rnn)
-    return any(flag.fp32_precision == "tf32" for flag in flags)
+            flags.append(cudnn if is_old else cudnn.rnn)
+    return any(flag.allow_tf32 if is_old else flag.fp32_precision == "tf32" for flag in flags)

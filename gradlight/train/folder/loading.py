@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 
 from gradlight.errors import UsageError
 from gradlight.integrations.lightning._compat import module_versions, versioned
@@ -20,7 +21,11 @@ _COMPILED = "_orig_mod."  # in the keys of a module that torch.compile has wrapp
 def loading(trainer: pl.Trainer, trust: bool) -> Iterator[None]:
     def read(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         load = functools.partial(original, path, *args, **kwargs)
-        return load() if trust else loaded_safely(str(path), load)
+        with wrapped(torch, "load", as_trusted):  # Lightning 2.5 has no option for it
+            return load() if trust else loaded_safely(str(path), load)
+
+    def as_trusted(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs | {"weights_only": not trust})
 
     def restore(original: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         saved, module = checkpoint.get("state_dict", {}), trainer.lightning_module
