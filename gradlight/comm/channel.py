@@ -13,8 +13,7 @@ from gradlight.comm._compat import store_of
 from gradlight.comm.errors import Call, CommError, PeerFailure
 from gradlight.comm.loopback import check_gloo_addresses
 from gradlight.comm.mailbox import Mailbox
-
-HOST = torch.device("cpu")
+from gradlight.comm.wire import HOST
 
 
 def uses_nccl(group: "dist.ProcessGroup | None") -> bool:
