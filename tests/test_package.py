@@ -226,3 +226,10 @@ def test_installed_outside_the_checkout_it_has_all_its_files_and_trains(tmp_path
             assert process.wait(200) == 0, process.output()
         assert f"{site}/gradlight/conf" in (tmp_path / "run/.hydra/hydra.yaml").read_text()
         assert "rank_norm/1" in gl.read(tmp_path / "run")
+
+
+def test_installing_leaves_any_torch_alone_and_one_that_is_too_old_gets_a_message():
+    assert re.findall(r'"(torch\b[^".]*)",', (ROOT / "pyproject.toml").read_text())[0] == "torch"
+    script = "import torch; torch.__version__ = '2.5.1+cu118'; import gradlight as gl; gl.read; gl.watch"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert "gradlight needs torch 2.6 or later, and this is 2.5.1+cu118" in done.stderr.splitlines()[-1]

@@ -1,6 +1,7 @@
 """Taps on a module's outputs. They are tensor hooks, which leave the values and the graph as they are."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +11,22 @@ from gradlight.model._compat import compiled_call, forward_hook_count, inside_tr
 from gradlight.model.hooks import AroundCompiledCall, ModuleHook
 from gradlight.model.pytree import map_tensors, tensors_in
 from gradlight.taps.compiled_tap import compiled_tap, tap_number
+from gradlight.taps.listeners import Listener
 
-if TYPE_CHECKING:
-    from gradlight.taps.selection import Taps
+
+class Owner(Listener, Protocol):
+    """What a module's tap needs of `Taps`."""
+
+    wants_outputs: bool
+    run: Callable[..., Any]
+    sink: Callable[[str, Tensor], None]
+    unfinished: dict[str, "ModuleTap"]
 
 
 class ModuleTap:
     """While the taps are armed, reports every tensor that the module returns, and then its gradient."""
 
-    def __init__(self, name: str, module: nn.Module, taps: "Taps") -> None:
+    def __init__(self, name: str, module: nn.Module, taps: Owner) -> None:
         self._name, self._module, self._taps = name, module, taps
         self._leaves: dict[Tensor, RemovableHandle] = {}
         self._views: list[tuple[Tensor, int]] = []

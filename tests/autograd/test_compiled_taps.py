@@ -96,3 +96,20 @@ def test_under_cuda_graphs_only_sampled_steps_call_python(model, options, tmp_pa
             calls.append(sum(event.name == "gradlight::report" for event in profile.events()))
     assert calls[2:] == [2, 0, 0, 2]  # the first two steps compile
     assert {name: summary.norm for name, summary in run.latest.taps.items()} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_tap_has_no_hook_between_samples_and_is_there_for_a_later_compile(model, tmp_path, compiles):
+    optimizer, forward, hooks = torch.optim.SGD(model.parameters(), 0), model, []
+    with gl.watch(model, optimizer, tmp_path, taps=["3"], every_n_steps=4, diagnose=False):
+        for step in range(8):
+            if step == 5 and compiles:
+                torch.compiler.reset()
+                forward = torch.compile(model, backend="aot_eager")
+            optimizer.zero_grad()
+            backward(forward)
+            hooks.append(len(model[3]._forward_hooks))
+            optimizer.step()
+    assert hooks == [1, 0, 0, 1, 0, compiles, compiles, 1]
+    steps, values = gl.read(tmp_path)["tap_norm/3"]
+    assert steps.tolist() == [0, 3, 7] and values == pytest.approx([values[0]] * 3)
