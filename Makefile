@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: train test quick exhaustive lint format docs bench
+.PHONY: train test quick exhaustive oldest lint format docs bench
 
 train: .venv/.runtime  ## make train ARGS="trainer=ddp_sim"
 	$(BIN)/python train.py $(ARGS)
@@ -15,6 +15,11 @@ quick: lint
 
 exhaustive: .venv/.frameworks
 	$(BIN)/python -m pytest -m exhaustive $(ARGS)
+
+# The quick tests, and the slow ones of code that differs from one torch to another.
+oldest: .venv/.oldest
+	.venv/oldest/bin/python -m pytest $(PARALLEL) -m "not exhaustive" $(ARGS) \
+		-k "not slow or test_compiled_taps or test_seeing or test_the_examples and test_kinds"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -52,6 +57,11 @@ PIP = ($(BIN)/python -m pip --version || $(BIN)/python -m ensurepip) >/dev/null 
 .venv/.frameworks: .venv/.dev Makefile
 	$(PIP) list --format=freeze | grep -E '^(accelerate|lightning|numpy|torch|transformers)==' > .venv/constraints.txt
 	export DS_ACCELERATOR=cpu DS_BUILD_OPS=0; $(PIP) install -c .venv/constraints.txt --no-build-isolation deepspeed==0.20.3 mlflow-skinny optuna trl wandb
+	touch $@
+
+.venv/.oldest: pyproject.toml .ci/oldest.txt | $(BIN)/python
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/python -m pip install -c .ci/oldest.txt -e ".[dev]"
 	touch $@
 
 .venv/.bench: pyproject.toml | $(BIN)/python

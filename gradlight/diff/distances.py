@@ -123,7 +123,7 @@ class Measure:
         noise = np.maximum(a.noise, b.noise) / units[:, 0]
         of_a, of_b = a.values / units, b.values / units
         allowed = SUMS_AGREE * np.isin(np.arange(of_a.shape[1]), a.summed)
-        of_b = of_a if np.isclose(of_a, of_b, 0, allowed, equal_nan=True).all() else of_b
+        of_b = of_a if ((np.abs(of_a - of_b) <= allowed) | (np.isnan(of_a) & np.isnan(of_b))).all() else of_b
         return Distances(a.names, a.unsigned, of_a, of_b, noise, shares, main, may_scale)
 
 

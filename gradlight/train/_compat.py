@@ -1,6 +1,7 @@
 """Every private attribute of another library that the commands use."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +12,18 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigSource
 
+from gradlight.model.patching import replaced
+
 if TYPE_CHECKING:  # a process that only starts ranks never pays for importing Lightning
     import lightning.pytorch as pl
     from lightning.pytorch.loggers import TensorBoardLogger
+
+
+def logging_hyperparameters(wanted: bool) -> contextlib.AbstractContextManager[None]:
+    """Whether `fit` and `test` log them. Lightning 2.5 has no option for it."""
+    from lightning.pytorch.trainer import trainer
+
+    return contextlib.nullcontext() if wanted else replaced(trainer, "_log_hyperparams", lambda _: None)
 
 
 def allow_lazy_help() -> None:

@@ -19,7 +19,7 @@ from gradlight.integrations.lightning.monitor import GradientMonitor
 from gradlight.model.names import Pattern
 from gradlight.monitor.afterwards import Afterwards
 from gradlight.reports.terminal import show_if_any
-from gradlight.train._compat import use_summary_writer
+from gradlight.train._compat import logging_hyperparameters, use_summary_writer
 from gradlight.train.config import build
 from gradlight.train.folder import checkpoints
 from gradlight.train.folder.loading import loading
@@ -55,7 +55,6 @@ def fit(job: Job) -> int:
     trainer = build.trainer(
         job, callbacks, logger=loggers.all, enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks)
     )
-    trainer.enable_autolog_hparams &= not loggers.continued
     # After Lightning's own callbacks, to see whether one of them, such as that of max_time, ends the run.
     trainer.callbacks.append(saver := LastCheckpoint(job))  # type: ignore[attr-defined]
     if job.owner:
@@ -64,7 +63,7 @@ def fit(job: Job) -> int:
             each.announce()
     afterwards = Afterwards()
     try:
-        with loading(trainer, config.trust_checkpoint):
+        with loading(trainer, config.trust_checkpoint), logging_hyperparameters(not loggers.continued):
             if config.train:
                 path = job.checkpoint.path if job.checkpoint else None
                 trainer.fit(model, datamodule=data, ckpt_path=path)

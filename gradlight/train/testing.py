@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from gradlight.errors import UsageError
 from gradlight.events.reader import Run
-from gradlight.train._compat import log_at
+from gradlight.train._compat import log_at, logging_hyperparameters
 from gradlight.train.folder import checkpoints
 from gradlight.train.folder.owner import LAST, PREVIOUS
 from gradlight.train.job import Job
@@ -53,9 +53,9 @@ def test(job: Job, trainer: pl.Trainer, model: pl.LightningModule, data: pl.Ligh
     path = trainer.strategy.broadcast(path) if job.config.train else path
     if path and not (job.checkpoint and path == job.checkpoint.path):
         checkpoints.read(path, job.config, verify=job.rank == 0, to_train=False)  # for its plain errors
-    trainer.enable_autolog_hparams &= not job.config.train
     if job.rank == 0:
         print(f"\nTesting {path or 'the final weights'}", flush=True)
-    trainer.test(model, datamodule=data, ckpt_path=path)
+    with logging_hyperparameters(not job.config.train):
+        trainer.test(model, datamodule=data, ckpt_path=path)
     if job.owner:
         job.owner.keep()

@@ -74,6 +74,7 @@ LINES = {  # how the finding's line begins, unless it is the one that calls the 
 
 @pytest.mark.parametrize("kind", [kind for kind in CHECKS if kind not in ON_RANKS])
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.slow
 def test_the_examples(kind, tmp_path, caplog):
     broken, healthy = outcomes(0, kind, tmp_path)
     check(kind, broken, healthy)

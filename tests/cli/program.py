@@ -35,19 +35,24 @@ def _call(rank, arguments, environments):
             return done.code, output.getvalue()
 
 
+def called(*arguments):
+    """As `forked`, for a process that is forked already."""
+    return _call(0, list(map(str, arguments)), [{}])
+
+
 def forked(*arguments, ranks=1, environments=None):
     """(exit status, output) of `gradlight ARGUMENTS`. Several ranks give the worst status and all their output."""
     results = as_under_torchrun(ranks, _call, list(map(str, arguments)), environments or [{}] * ranks)
     return max(status for status, _ in results), "".join(output for _, output in results)
 
 
-def _words(folder, overrides, ranks):
+def words(folder, overrides, ranks):
     layout = ["trainer=ddp_sim", f"trainer.devices={ranks}"] * (ranks > 1)
     return ["train", f"hydra.run.dir={folder}", *layout, *TINY, *overrides]
 
 
 def train(folder, *overrides, ranks=1, status=0):
-    ended, output = forked(*_words(folder, overrides, ranks), ranks=ranks)
+    ended, output = forked(*words(folder, overrides, ranks), ranks=ranks)
     assert ended == status and "Traceback" not in output, output
     return output
 
@@ -64,7 +69,7 @@ def _call_in_child(rank, arguments):
 
 def train_until_killed(folder, *overrides, ranks=1):
     """Each rank's exit status, which is negative if a signal killed it."""
-    return as_under_torchrun(ranks, _call_in_child, _words(folder, overrides, ranks))
+    return as_under_torchrun(ranks, _call_in_child, words(folder, overrides, ranks))
 
 
 def assert_same_curves(one, other, rtol, prefixes=("train/loss", "val/loss", "grad_", "tap_", "overview/")):
@@ -79,11 +84,11 @@ def last_checkpoint(folder):
 
 
 @contextlib.contextmanager
-def started(*words, cwd, **environment):
+def started(*arguments, cwd, **environment):
     """A process in a group of its own, with its output in a file. None of that group outlives the block."""
     with open(cwd / f"output-{time.monotonic_ns()}.txt", "w+") as log:
         process = subprocess.Popen(
-            [sys.executable, *map(str, words)],
+            [sys.executable, *map(str, arguments)],
             cwd=cwd,
             env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | environment,
             stdout=log,

@@ -126,7 +126,6 @@ def _recovering(rank, folder):
     return [(run.accuracy(), [(each.step, each.action) for each in run.watcher.incidents]) for run in runs]
 
 
-@pytest.mark.slow
 def test_all_ranks_recover_alike(tmp_path):
     first, second = on_ranks(2, _recovering, tmp_path)
     assert first == second and all(accuracy > 0.9 and incidents for accuracy, incidents in first)
@@ -176,7 +175,6 @@ def _held_under_zero(rank, folder):
     return run.lightning(steps=range(ONSET + 15)).accuracy() > 0.9, run.optimizer.param_groups[0]["lr"]
 
 
-@pytest.mark.slow
 def test_the_rate_is_held_inside_a_wrapper_too(tmp_path):
     assert on_ranks(2, _held_under_zero, tmp_path) == [(True, 3.0)] * 2
 
@@ -196,7 +194,6 @@ def _stopped(rank, folder, loop):
 
 
 @pytest.mark.parametrize(("loop", "ranks"), [("plain", 2), ("lightning", 2), ("huggingface", 1)])
-@pytest.mark.slow
 def test_stop_on_ends_all_ranks_after_the_same_step(tmp_path, loop, ranks):
     ((step, reason),) = set(on_ranks(ranks, _stopped, tmp_path, loop, backend="gloo" if ranks > 1 else None))
     assert ONSET < step < ONSET + 30 and "divergence" in reason
@@ -213,6 +210,8 @@ def test_stop_on_certain_lets_a_judgement_pass_and_a_wrong_kind_is_refused(tmp_p
 
 FORGETFUL = """
 import torch
+
+pytestmark = pytest.mark.slow
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 while True:
@@ -221,7 +220,6 @@ while True:
 """
 
 
-@pytest.mark.slow
 def test_gradlight_run_exits_with_3_and_no_stack_trace(tmp_path):
     (tmp_path / "script.py").write_text(FORGETFUL)
     command = [sys.executable, "-m", "gradlight", "run", f"--logdir={tmp_path}/run", "--stop-on", "certain"]

@@ -81,6 +81,7 @@ def test_the_rate_of_any_group_is_followed(tmp_path):
         "new term in a warm-up",
     ],
 )
+@pytest.mark.slow
 def test_a_healthy_run_has_no_finding_and_the_same_weights_under_recover(tmp_path, habit):
     run = Run(habit, tmp_path, {"on_divergence": "recover"}).plain()
     assert run.told == [] and gl.findings(tmp_path) == []

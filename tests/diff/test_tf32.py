@@ -54,5 +54,5 @@ def test_each_flag_counts_only_for_a_model_that_has_its_operation(monkeypatch):
     assert not any(may_use_tf32(model, CUDA) for model in [nn.Linear(2, 2), positions, nn.Conv1d(2, 2, 1).double()])
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert not any(may_use_tf32(model, CUDA) for model in touched)
-    monkeypatch.setattr(torch.backends.cuda, "matmul", types.SimpleNamespace(fp32_precision="tf32"))
+    monkeypatch.setattr(torch.backends.cuda, "matmul", types.SimpleNamespace(fp32_precision="tf32", allow_tf32=True))
     assert may_use_tf32(nn.Linear(2, 2), CUDA)

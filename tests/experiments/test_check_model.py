@@ -12,6 +12,7 @@ from tests.experiments.models import FAULTS, MEANT, D, N, Net, classify, functio
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_a_fault_is_named_at_its_line_and_its_twin_is_cleared(name):
     kind = name.partition("/")[0]
     broken, fixed = (gl.check_model(*FAULTS[name](fixed)) for fixed in (False, True))
@@ -21,6 +22,7 @@ def test_a_fault_is_named_at_its_line_and_its_twin_is_cleared(name):
 
 
 @pytest.mark.parametrize("name", MEANT)
+@pytest.mark.slow
 def test_what_is_meant_is_no_finding(name):
     assert (result := gl.check_model(*MEANT[name]())), result
 

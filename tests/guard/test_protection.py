@@ -148,6 +148,7 @@ def test_spoiled_weights_replace_no_checkpoint_and_are_not_called_good(tmp_path,
     assert "good weights" not in caplog.text and "Resume from an earlier checkpoint" in caplog.text
 
 
+@pytest.mark.skipif(pl.__version__.startswith("2.5."), reason="needs save_on_exception")
 def test_nor_do_they_when_a_step_raises_for_them(tmp_path):
     saving = pl.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=1, save_last=True, save_on_exception=True)
     guard, model = gl.GradientGuard(), Lit(mlp(), normal, Breaks)

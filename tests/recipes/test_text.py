@@ -125,6 +125,7 @@ def _size_and_peak(rank, path, encoding):
 
 
 @pytest.mark.parametrize("encoding", [None, "cp1252"])
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_corpus(tmp_path, encoding):
     (tmp_path / "large").write_bytes(b"a line of text\r\n" * 4_000_000)
     # In a process of its own, as tracemalloc counts all that other tests have left running.

@@ -8,7 +8,8 @@ from omegaconf import OmegaConf
 from gradlight.errors import UsageError
 from gradlight.train.config import validation
 from gradlight.train.program import CONF
-from tests.cli.program import train
+from tests.cli.program import called, train, words
+from tests.ranks import as_under_torchrun
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +88,7 @@ def test_a_file_that_would_be_ignored_is_refused(tmp_path, group, head):
         validation.check_sections(config, config.hydra.runtime.choices)
 
 
+@pytest.mark.slow
 def test_a_key_that_nothing_reads_is_named_and_no_means_no(tmp_path):
     extra = ["+trainr.max_steps=5", "+steps=1", "trainer.max_steps=${steps}", "compile=no"]
     assert "nothing reads the config's 'trainr'.\n" in train(tmp_path, *extra)
@@ -102,39 +104,52 @@ def test_the_default_model_does_not_train_in_place_of_an_experiment(tmp_path, ow
 HEAD = "# @package _global_\n"
 
 
-def with_experiment(folder, content, *overrides, status):
-    (folder / "experiment").mkdir(exist_ok=True)
+def write_experiment(folder, content):
+    (folder / "experiment").mkdir(exist_ok=True, parents=True)
     (folder / "experiment/mine.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def with_experiment(folder, content, *overrides, status):
+    write_experiment(folder, content)
     return train(folder / "run", "--config-dir", folder, "experiment=mine", *overrides, status=status)
 
 
-@pytest.mark.parametrize(
-    ("content", "line", "words"),
-    [
-        (HEAD + "trainer:\n\tmax_steps: 1\n", 3, "no tabs"),
-        (HEAD + "seed: 1\ntaps: [head\ncompile: false\n", 3, "flow sequence"),
-        (HEAD + "seed: 1\ntags: 'a\ncompile: false\n", 3, "quoted"),
-        (HEAD + "trainer:\n  max_steps: 1\n   max_epochs: 1\n", 4, "indentation"),
-        (HEAD + "trainer:\n    max_steps: 1\n  max_epochs: 1\n", 4, "expected"),
-        (HEAD + "seed: 1\ncompile: no\nseed: 2\n", 4, "duplicate key seed"),
-        (HEAD + "seed:1\n", 2, "a space after the colon"),
-        (HEAD + "trainer:\n  max_steps:1\n", 3, "a space after the colon"),
-        (HEAD + "trainer:\n  max_steps: ${seed\n", 3, "trainer.max_steps"),
-        (HEAD + "trainer:\n  max_steps: ${sed}\n", 3, "'sed' not found"),
-        (HEAD + "defaults:\n  - override /model: lmm\n", 2, "Could not find 'model/lmm'"),
-        (HEAD + "trainer:\n  max_steps: many\n", 3, "must be an integer"),
-        (HEAD + "trainer:\n  max_steps: 1\n  max_epoch: 1\n", 4, "max_epoch"),
-        (HEAD + "model:\n  optimizer:\n    _target_: torch.optim.Adm\n", 4, "torch.optim.Adm"),
-        (HEAD + "defaults:\n  - override /model: lm\n    override /data: text\n", 2, "defaults"),
-        (HEAD + "model:\n  optimizer:\n    lrr: 1\n", 4, "AdamW has no option 'lrr'"),
-        ("# @package\nseed: 1\n", 1, "header"),
-        ((HEAD + "seed: 1\ntags: [café]\n").encode("cp1252"), 3, "UTF-8"),
-    ],
-    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
-)
-def test_a_typo_gets_its_file_and_line(tmp_path, content, line, words):
-    output = with_experiment(tmp_path, content, status=1)
-    assert f"{tmp_path}/experiment/mine.yaml, line {line}" in output and words in output, output
+TYPOS = [
+    (HEAD + "trainer:\n\tmax_steps: 1\n", 3, "no tabs"),
+    (HEAD + "seed: 1\ntaps: [head\ncompile: false\n", 3, "flow sequence"),
+    (HEAD + "seed: 1\ntags: 'a\ncompile: false\n", 3, "quoted"),
+    (HEAD + "trainer:\n  max_steps: 1\n   max_epochs: 1\n", 4, "indentation"),
+    (HEAD + "trainer:\n    max_steps: 1\n  max_epochs: 1\n", 4, "expected"),
+    (HEAD + "seed: 1\ncompile: no\nseed: 2\n", 4, "duplicate key seed"),
+    (HEAD + "seed:1\n", 2, "a space after the colon"),
+    (HEAD + "trainer:\n  max_steps:1\n", 3, "a space after the colon"),
+    (HEAD + "trainer:\n  max_steps: ${seed\n", 3, "trainer.max_steps"),
+    (HEAD + "trainer:\n  max_steps: ${sed}\n", 3, "'sed' not found"),
+    (HEAD + "defaults:\n  - override /model: lmm\n", 2, "Could not find 'model/lmm'"),
+    (HEAD + "trainer:\n  max_steps: many\n", 3, "must be an integer"),
+    (HEAD + "trainer:\n  max_steps: 1\n  max_epoch: 1\n", 4, "max_epoch"),
+    (HEAD + "model:\n  optimizer:\n    _target_: torch.optim.Adm\n", 4, "torch.optim.Adm"),
+    (HEAD + "defaults:\n  - override /model: lm\n    override /data: text\n", 2, "defaults"),
+    (HEAD + "model:\n  optimizer:\n    lrr: 1\n", 4, "AdamW has no option 'lrr'"),
+    ("# @package\nseed: 1\n", 1, "header"),
+    ((HEAD + "seed: 1\ntags: [café]\n").encode("cp1252"), 3, "UTF-8"),
+]
+
+
+def _refusals(rank, folder):
+    outputs = []
+    for number, (content, _, _) in enumerate(TYPOS):
+        write_experiment(own := folder / str(number), content)
+        outputs.append(called(*words(own / "run", ["--config-dir", own, "experiment=mine"], 1)))
+    return outputs
+
+
+@pytest.mark.slow
+def test_a_typo_gets_its_file_and_line(tmp_path):
+    (outputs,) = as_under_torchrun(1, _refusals, tmp_path)
+    for number, ((_, line, said), (status, output)) in enumerate(zip(TYPOS, outputs, strict=True)):
+        assert status == 1 and "Traceback" not in output and said in output, output
+        assert f"{tmp_path}/{number}/experiment/mine.yaml, line {line}" in output, output
 
 
 def test_an_override_is_not_blamed_on_a_file(tmp_path):
@@ -143,6 +158,7 @@ def test_an_override_is_not_blamed_on_a_file(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.slow
 def test_a_file_with_marks_and_windows_line_ends_is_read_alike(tmp_path, encoding):
     text = f"---\n{HEAD}tags: [café]\ntrainer:\n  max_steps: 1\n".replace("\n", "\r\n")
     with_experiment(tmp_path, text.encode(encoding), status=0)
@@ -162,6 +178,7 @@ def test_the_trainers_defaults_are_lightnings_unless_a_recipe_or_a_users_file_ha
     assert [getattr(ours, key) for key in keys.split()] == [getattr(theirs, key) for key in keys.split()]
 
 
+@pytest.mark.slow
 def test_a_users_file_takes_a_shipped_ones_place_or_is_said_not_to(tmp_path):
     for name, text in {"debug/limit": f"{HEAD}trainer:\n  max_steps: 1\n", "trainer/default": "max_steps: 2"}.items():
         (file := tmp_path / f"{name}.yaml").parent.mkdir()

@@ -56,14 +56,12 @@ def test_a_run_leaves_its_records_and_nothing_else(finished):
         ("taps=[nothing] +logger.tensorboard.sub_dir=a/b", "'nothing' matches nothing"),  # found in the first backward
     ],
 )
-@pytest.mark.slow
 def test_a_refused_or_failed_start_leaves_the_folder_as_it_was(run, finished, overrides, message):
     before = contents(run)
     assert message in train(run, *RUN, *overrides.format(finished=finished).split(), status=1)
     assert contents(run) == before
 
 
-@pytest.mark.slow
 def test_a_run_that_died_before_its_first_checkpoint_keeps_its_folder(tmp_path):
     assert train_until_killed(tmp_path, plant(KillAfterSeconds, step=0)) == [-signal.SIGKILL]
     before = contents(tmp_path)
@@ -74,6 +72,8 @@ def test_a_run_that_died_before_its_first_checkpoint_keeps_its_folder(tmp_path):
 HOLDER = """
 import os, pathlib, sys, time
 from gradlight.train.folder.lock import Lock
+
+pytestmark = pytest.mark.slow
 lock = Lock(pathlib.Path(sys.argv[1]))
 worker = os.fork()  # as a dataloader's, which outlives the run
 if worker:
@@ -82,7 +82,6 @@ time.sleep(60)
 """
 
 
-@pytest.mark.slow
 def test_a_second_run_is_refused_only_while_the_first_lives(run):
     with subprocess.Popen([sys.executable, "-c", HOLDER, run / ".lock"], stdout=subprocess.PIPE, cwd=ROOT) as first:
         worker = int(first.stdout.readline())

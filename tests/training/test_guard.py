@@ -126,14 +126,13 @@ def test_the_record_of_an_incident(tmp_path, caplog):
 def test_the_guard_shares_the_monitors_pass(tmp_path, guard_first):
     monitor = gl.GradientMonitor(histogram_every_n_steps=0, diagnose=False)
     callbacks = [monitor, gl.GradientGuard()][:: -1 if guard_first else 1]
-    reads, add = [], Tally.add
+    reads, add = [], Tally.add_each
 
-    def counted(self, items, **options):
-        items = list(items)
-        reads.extend(tensor for _, tensor in items if tensor.ndim == 2)
-        add(self, items, **options)
+    def counted(self, keys, tensors, *options):
+        reads.extend(tensor for tensor in tensors if tensor.ndim == 2)
+        add(self, keys, tensors, *options)
 
-    with mock.patch.object(Tally, "add", counted):
+    with mock.patch.object(Tally, "add_each", counted):
         trainer(tmp_path, *callbacks, max_steps=3).fit(Faulty("none"), batches("none"))
     assert len(reads) == 3 * 4 + 3 * 4  # the guard reads the four weights at the start, and both do at the end
 

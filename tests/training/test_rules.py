@@ -39,8 +39,9 @@ def test_rules_state_survives_a_resume_and_no_hook_outlives_fit(tmp_path):
         if factor:
             rules.rules["first"].factor = factor
         run = trainer(tmp_path, rules, max_epochs=epochs)
-        run.fit(model, loader(), weights_only=True, **options)
+        run.fit(model, loader(), **options)
         run.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        torch.load(tmp_path / f"{epochs}.ckpt", weights_only=True)
         assert not any(module._forward_hooks for module in model.modules())
         return weights(model)
 
