@@ -17,6 +17,7 @@ from tests.course.runs import ONSET, STEPS, Run, batch, rate
 from tests.course.test_divergence import LOOPS
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
 RECOVER = {"on_divergence": "recover"}
 
 
@@ -211,7 +212,6 @@ def test_stop_on_certain_lets_a_judgement_pass_and_a_wrong_kind_is_refused(tmp_p
 FORGETFUL = """
 import torch
 
-pytestmark = pytest.mark.slow
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 while True:

@@ -18,6 +18,7 @@ from gradlight.train.folder.owner import LAST, PREVIOUS
 from tests.cli.program import ROOT, forked, last_checkpoint, train, train_until_killed
 from tests.train.planted import FullDisk, KillAfterSeconds, NanWeights, plant
 
+pytestmark = pytest.mark.slow
 RUN = ["experiment=incident", "data.padded_step=1"]
 
 
@@ -72,8 +73,6 @@ def test_a_run_that_died_before_its_first_checkpoint_keeps_its_folder(tmp_path):
 HOLDER = """
 import os, pathlib, sys, time
 from gradlight.train.folder.lock import Lock
-
-pytestmark = pytest.mark.slow
 lock = Lock(pathlib.Path(sys.argv[1]))
 worker = os.fork()  # as a dataloader's, which outlives the run
 if worker:

@@ -64,13 +64,12 @@ class NotOptimized(Check):
     def after_backward(self, step: CheckStep) -> None:
         for name, (how, tensor, place) in self._loose.items():
             step.summarize("values", [(name, _some(tensor))])
+            _mark(step, name, tensor)
             step.keep("loose", (name, how, tuple(tensor.shape), place))
         self._loose = {}
 
     def on_merged(self, merged: Merged) -> None:
         values = merged.table("values", 0).summaries()
-        for name, own in values.items():
-            merged.record("mark", own.abs_mean, layer=name)
         for name, how, shape, place in dict.fromkeys(merged.kept("loose")):
             # What is outside the model and has been trained is a teacher, or a perceptual loss's network.
             if name in values and (
@@ -84,7 +83,8 @@ class NotOptimized(Check):
         step.context.strays = [p for p, version in versions if version not in (None, self._before.get(p))]
         for parameter in step.context.strays:
             step.record("without_optimizer", 1, layer=step.name_of(parameter))
-        step.summarize("values", [(step.name_of(p), _some(p)) for p in step.context.strays[:MOST_TENSORS]])
+        for parameter in step.context.strays[:MOST_TENSORS]:
+            _mark(step, step.name_of(parameter), parameter)
         outside = set(step.trainable(optimizer)).difference(own)
         orphans = [
             list(p.shape) for p in step.trainable(optimizer) if p in outside and p.grad is None and not p.is_meta
@@ -140,6 +140,12 @@ class NotOptimized(Check):
         """The tensors outside the model have come into use, or those without an optimizer move after all."""
         marks = _marks(run)
         return not finding.layers or any(len(set(marks.get(name, ()))) > 1 for name in finding.layers)
+
+
+def _mark(step: CheckStep, name: str, tensor: Tensor) -> None:
+    """Not from a summary, whose last digits change when another kernel takes over."""
+    if step.layout.rank == 0 and (values := _some(tensor)).numel():
+        step.record("mark", values.abs().float().sum() / values.numel(), layer=name)
 
 
 def _marks(run: RunData) -> dict[str, list[float]]:
