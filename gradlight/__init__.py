@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from gradlight.loss_terms.total import terms as terms
     from gradlight.pipeline.module import PipelineModule as PipelineModule
     from gradlight.pipeline.strategy import GridStrategy as GridStrategy
+    from gradlight.reports.report import report as report
     from gradlight.signals.signal import Signal as Signal
     from gradlight.stats.summary import Summary as Summary
     from gradlight.stats.tally import summarize as summarize
@@ -78,6 +79,7 @@ _HOMES = {
     "record": "taps.record",
     "recv": "comm.ops",
     "replay": "integrations.replay",
+    "report": "reports.report",
     "rewrite": "autograd.rewrite",
     "ring_shift": "comm.ops",
     "send": "comm.ops",

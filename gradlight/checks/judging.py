@@ -19,7 +19,7 @@ from gradlight.events.gradients import Gradients
 from gradlight.events.reader import Run
 from gradlight.events.text import describe
 
-TURNED_OFF = "it is turned off"
+TURNED_OFF, FAILED = "it is turned off", "it failed and was switched off"
 
 
 @dataclass
@@ -73,7 +73,7 @@ def stored_kinds(run: Run) -> dict[str, str | None]:
 
 
 def _failure(reason: str) -> str:
-    return f"it failed and was switched off ({reason})"
+    return f"{FAILED} ({reason})"
 
 
 def _obstacle(check: Check, run: RunData) -> str | None:

@@ -1,6 +1,7 @@
 """`gradlight check`: all checks and experiments on a script's first updates, or on a layout of `train.py`."""
 
 import argparse
+import functools
 import os
 import sys
 import tempfile
@@ -14,13 +15,13 @@ if TYPE_CHECKING:
     from gradlight.train.job import Job
 
 UPDATES = 21  # the last of them has a check-up
-_OWN_FLAGS = ("-h", "--help", "--updates", "--ignore", "--")
+_OWN_FLAGS = ("-h", "--help", "--updates", "--ignore", "--verbose", "--")
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "gradlight check",
-        usage="gradlight check [--updates N] [--ignore KIND]... SCRIPT [ARGS]...\n"
+        usage="gradlight check [--updates N] [--ignore KIND]... [--verbose] SCRIPT [ARGS]...\n"
         "       gradlight check [OVERRIDES]...",
         description="Runs a training script's first updates under every check and experiment, and stops it. The exit "
         "status is 0, or 1 for a finding, or 2 if it could not check. With the overrides of `gradlight train`, it also "
@@ -30,6 +31,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--updates", type=int, default=UPDATES, metavar="N", help=f"how many to watch: {UPDATES}")
     parser.add_argument("--ignore", action="append", default=[], metavar="KIND", help="leave a kind out")
+    parser.add_argument("--verbose", action="store_true", help="say what was checked, and why the rest was not")
     options = parse_with_script(parser, arguments, "check")
     if options.updates < 2:
         parser.error(f"--updates must be at least 2, but got {options.updates}.")
@@ -43,16 +45,17 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _show(folder: str) -> bool:
+def _show(folder: str, verbose: bool) -> bool:
     from gradlight.reports.terminal import show_verdict
 
-    return show_verdict(folder)
+    return show_verdict(folder, verbose)
 
 
 def _check_script(arguments: list[str]) -> NoReturn:
     options = _parse(arguments)
     flags = arguments[: len(arguments) - len(options.script)]
-    check = ScriptCheck(options.updates, options.ignore, ["-m", "gradlight", "check", *flags], _show)
+    show = functools.partial(_show, verbose=options.verbose)
+    check = ScriptCheck(options.updates, options.ignore, ["-m", "gradlight", "check", *flags], show)
     try:
         execute(options.script[0], options.script[1:])
     except SystemExit as stop:

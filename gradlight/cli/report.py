@@ -4,13 +4,11 @@ import argparse
 import dataclasses
 import json
 
-from gradlight.checks.judging import diagnose, stored_kinds
-from gradlight.checks.registry import known_kinds
 from gradlight.errors import UsageError
-from gradlight.events.gradients import Gradients
-from gradlight.events.reader import Run, run_folders
+from gradlight.events.reader import run_folders
 from gradlight.reports import sweep
-from gradlight.reports.terminal import norm_numbers, norm_rows, show
+from gradlight.reports.report import Report
+from gradlight.reports.terminal import norm_numbers, norm_rows
 
 
 def main(arguments: list[str]) -> int:
@@ -19,6 +17,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--json", action="store_true", help="print `findings`, `checked`, `not_checked`, `layers` and more"
     )
+    parser.add_argument("--html", metavar="FILE", help="also write one page that needs no network, to pass on")
+    parser.add_argument("--verbose", action="store_true", help="say what was checked, and why the rest was not")
     parser.add_argument("--fail", action="store_true", help="exit with status 1 if there is a finding")
     parser.add_argument("--ignore", action="append", default=[], metavar="KIND", help="leave a kind out")
     parser.add_argument("--metric", help="rank the runs by the last value of this, such as val/acc")
@@ -26,13 +26,14 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     folders = run_folders(options.run)
     if (len(folders) > 1 and "." not in folders) or (options.metric and folders):
+        if options.html:
+            raise UsageError(f"--html takes one run, such as {options.run}/{folders[-1]}.")
         rows = sweep.report(options.run, folders, options.ignore, options.json, options.metric, options.mode)
         return int(options.fail and any(row.findings for row in rows))
-    gradients = Gradients(Run.find(options.run))
-    if not gradients:
-        cause = " ".join(gradients.run.damage) or "Add gl.GradientMonitor() to the Trainer, or gl.watch to the loop."
-        raise UsageError(f"{options.run} has event files, but no gradlight data. {cause}")
-    diagnosis = diagnose(gradients, ignore=known_kinds(options.ignore, list(stored_kinds(gradients.run))))
+    report = Report(options.run, options.ignore, options.verbose)
+    gradients, diagnosis = report.gradients, report.diagnosis
+    if options.html:
+        report.save(options.html)
     if options.json:
         content = {
             "run": gradients.run.folder,
@@ -53,5 +54,7 @@ def main(arguments: list[str]) -> int:
         }
         print(json.dumps(content, indent=2))
     else:
-        show(gradients, diagnosis)
+        report.show()
+        if options.html:
+            print(f"\nWrote {options.html}")
     return int(options.fail and bool(diagnosis.findings))

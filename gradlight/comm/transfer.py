@@ -66,7 +66,10 @@ class _Transfer:
         messages: tuple[Outgoing | Incoming, ...] = (*sends, *recvs)
         for message in messages:
             pair = self.pairs[message.peer] = self.pairs.get(message.peer) or _Pair(self.channel, message.peer)
-            pair.sends.append(message) if isinstance(message, Outgoing) else pair.recvs.append(message)
+            if isinstance(message, Outgoing):
+                pair.sends.append(message)
+            else:
+                pair.recvs.append(message)
         self.busy = len(self.pairs) > 1
 
     def run(self) -> list[Batch]:

@@ -50,15 +50,17 @@ class DeviceVitals:
         return total if math.isfinite(total) else math.nan
 
     def on_host(self, copy: HostCopy, of_comparison: HostCopy | None) -> Vitals:
+        size = copy[self.inputs[0]].item() / math.sqrt(self.inputs[1]) if self.inputs else math.nan
         return Vitals(
             self.step,
             self.loss(copy),
             copy[self.rate].item() if isinstance(self.rate, Tensor) else self.rate,
-            copy[self.inputs[0]].item() / math.sqrt(self.inputs[1]) if self.inputs else math.nan,
+            size,
             math.nan if self.scale is None else copy[self.scale].item(),
             self.stateless,
             self.groups,
             self.comparison.match(of_comparison) if self.comparison and of_comparison else None,
+            bad_inputs=self.inputs is not None and math.isnan(size),
         )
 
 

@@ -91,6 +91,7 @@ class Vitals(NamedTuple):
     highest: float = math.nan
     others: float = math.nan
     others_inputs: float = math.nan
+    bad_inputs: bool = False  # whether the batch's largest tensor has a NaN, on any rank
 
     @property
     def worst(self) -> float:
@@ -101,10 +102,11 @@ def merged(ranks: Mapping[int, Vitals]) -> Vitals:
     """Of the ranks that have a loss, as a pipeline's early stages do not. The rate is the first rank's."""
     first = ranks[min(ranks)]
     losses = sorted((own.loss, rank) for rank, own in ranks.items() if own.loss != -math.inf)
+    shared: dict[str, Any] = {"rate": first.rate, "bad_inputs": any(own.bad_inputs for own in ranks.values())}
     if len(losses) < 2:
-        return ranks[losses[0][1]]._replace(rate=first.rate) if losses else first
+        return ranks[losses[0][1]]._replace(**shared) if losses else first
     (highest, rank), other = losses[-1], ranks[losses[(len(losses) - 2) // 2][1]]
     mean = sum(loss for loss, _ in losses) / len(losses)
     return ranks[rank]._replace(
-        loss=mean, rate=first.rate, rank=rank, highest=highest, others=other.loss, others_inputs=other.inputs
+        loss=mean, rank=rank, highest=highest, others=other.loss, others_inputs=other.inputs, **shared
     )

@@ -25,6 +25,7 @@ class EventFile:
         self._writers: list[EventWriter] | None = None if loop.layout.rank == 0 else []
         self._opening = threading.Lock()
         self._attempt_noted, self._first_step = False, 0
+        self.was_written = False
         self.listeners: list[Callable[[bytes], None]] = []
 
     @functools.cached_property
@@ -39,6 +40,7 @@ class EventFile:
             if self._writers is None:
                 self._writers = []  # stays so if the folders cannot be told
                 self._writers = [EventWriter(folder) for folder in self.folders]
+                self.was_written = bool(self._writers)
         for writer in self._writers:
             writer.write(event)
 
@@ -52,9 +54,13 @@ class EventFile:
         content = {"part": part, "reason": reason, "failed": failed}
         self.write(encoding.event(self._first_step, encoding.note(tags.UNCHECKED, content)))
 
+    def flush(self) -> bool:
+        """Returns whether the first folder now has all events so far."""
+        return bool(self._writers and self._writers[0].flush(SECONDS_TO_READ_BACK))
+
     def read_back(self) -> Run | None:
         """All that the folder holds, earlier attempts included. None if it lacks events, or takes too long to read."""
-        if self._writers and self._writers[0].flush(SECONDS_TO_READ_BACK):
+        if self._writers and self.flush():
             with contextlib.suppress(OSError, ValueError):
                 run = Run(self._writers[0].folder, SECONDS_TO_READ_BACK)
                 return None if run.behind else run

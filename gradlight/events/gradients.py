@@ -1,7 +1,9 @@
 """A run's gradient statistics as tables of steps by layers, in the model's order."""
 
 import functools
+import math
 import re
+from collections import Counter
 from collections.abc import Container
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from gradlight.events.reader import MISSING, Curve, Run, Steps
 
 VIEWS = ("params", "blocks", "taps", "replicas")
 _FAMILIES = {"params": "grad", "taps": "tap", "replicas": "rank"}
+_LARGEST = float(np.finfo(np.float32).max)
+_DEEPEST = 3  # containers around a model's layers
 _EMPTY: Curve = np.zeros(0, np.int64), np.zeros(0)
 
 
@@ -34,7 +38,8 @@ def merged_order(lists: list[list[str]]) -> list[str]:
                 anchor = name
             else:
                 added.setdefault(anchor, []).append(name)
-        order = added.get(None, []) + [each for name in order for each in (name, *added.get(name, ()))]
+        first, order = added.get(None, []), [each for name in order for each in (name, *added.get(name, ()))]
+        order = order + first if anchor is None else first + order  # with nothing in common, it is the next model
     return order
 
 
@@ -46,6 +51,21 @@ def block_of(name: str, groups: Container[str]) -> str:
     """Up to the first number in a parameter's name, as in `blocks.3`, or else its module."""
     numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", name)
     return numbered.group() if numbered else module_of(name, groups)
+
+
+def blocks_of(names: list[str], groups: Container[str]) -> dict[str, str]:
+    """Each parameter's `block_of`. But a block that is much of the model, and is itself a stack of layers, is opened,
+    as a whole transformer in an `nn.Sequential` is."""
+    blocks = {name: block_of(name, groups) for name in names}
+    for _ in range(_DEEPEST):
+        for block, size in Counter(blocks.values()).items():
+            if 3 * size <= len(names):
+                continue
+            inner = {n: block_of(n[len(block) + 1 :], ()) for n in names if blocks[n] == block and n != block}
+            layers = [count for part, count in Counter(inner.values()).items() if part[-1].isdigit() and count > 2]
+            if len(layers) > 1 and 2 * sum(layers) > size:
+                blocks |= {name: name if name in groups else f"{block}.{part}" for name, part in inner.items()}
+    return blocks
 
 
 class Gradients:
@@ -64,13 +84,16 @@ class Gradients:
         self.counts = {name: count for manifest in manifests for name, count in manifest["counts"].items()}
         self.params, self.taps = (merged_order([m[kind] for m in manifests]) for kind in ("params", "taps"))
         self._groups = {name for manifest in manifests for name in manifest["groups"]}
-        self.blocks: dict[str, list[str]] = {}
+        self._block_of, self.blocks = blocks_of(self.params, self._groups), dict[str, list[str]]()
         for name in self.params:
             self.blocks.setdefault(self.block_of(name), []).append(name)
         self.families = {  # those of signals, each with its names
             family: merged_order([m.get("families", {}).get(family, []) for m in manifests])
             for family in dict.fromkeys(family for m in manifests for family in m.get("families", ()))
         }
+        if terms := self.families.get("term"):  # the manifest does not list the pairs
+            pairs = (each.removeprefix("term_cos/") for each in run.tags_in_order if each.startswith("term_cos/"))
+            self.families["term"] = list(dict.fromkeys([*terms, *pairs]))
         ranks = {tag.removeprefix("rank_norm/") for tag in self._tags if tag.startswith("rank_norm/")}
         self.replicas = sorted(filter(str.isdecimal, ranks.difference(self.families.get("rank", ()))), key=int)
         # `earlier` marks an incident whose step was trained again after a resume.
@@ -92,7 +115,7 @@ class Gradients:
         return module_of(name, self._groups)
 
     def block_of(self, name: str) -> str:
-        return block_of(name, self._groups)
+        return self._block_of.get(name) or block_of(name, self._groups)
 
     def curve(self, tag: str) -> Curve:
         return self.run.curves(tag).get(tag, _EMPTY)
@@ -152,6 +175,30 @@ class Gradients:
         if view == "blocks":
             return Grid(names, steps, self._of_blocks(statistic, steps, names))
         return Grid(names, *self.run.matrix([tag(view, statistic, name) for name in names], steps))
+
+    @functools.cached_property
+    def measured_steps(self) -> Steps:
+        """The sampled steps, and the check-ups that have the parameters' norms."""
+        return np.union1d(self.steps, np.array(list(self._checkup_norms), np.int64))
+
+    @functools.cached_property
+    def _checkup_norms(self) -> dict[int, dict[str, float]]:
+        """Of the check-ups between the sampled steps."""
+        return {
+            each.step: own | each.by_layer("not_optimized", "grad_norm")
+            for each in self.run.checkups()
+            if each.step not in self.steps and (own := each.by_layer("parameters", "grad_norm"))
+        }
+
+    def norms(self, view: str, names: list[str] | None = None) -> Grid:
+        """Of `params` or `blocks`, at `measured_steps`."""
+        grid = self.grid(view, "norm", self.measured_steps, names)
+        rows = [self.blocks[name] if view == "blocks" else [name] for name in grid.names]
+        for step, own in self._checkup_norms.items():
+            parts = ([own[name] for name in row if name in own] for row in rows)
+            norms = [min(math.hypot(*each), _LARGEST) if each else MISSING for each in parts]
+            grid.values[grid.steps.searchsorted(step)] = norms
+        return grid
 
     def _of_blocks(self, statistic: str, steps: Steps, blocks: list[str]) -> NDArray[np.float32]:
         """The statistic of each block's parameters laid end to end."""

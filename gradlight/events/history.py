@@ -1,6 +1,7 @@
 """Every update's loss and learning rate. They are stored a stretch at a time, as a note of packed numbers."""
 
 import base64
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +19,11 @@ class History(NamedTuple):
     rates: NDArray[np.float32]
 
 
-def packed(rows: list[tuple[int, float, float]]) -> dict[str, Any]:
+def packed(rows: list[tuple[int, float, float]], nan_inputs: Sequence[int] = ()) -> dict[str, Any]:
+    """`nan_inputs` are the steps whose batch held a NaN."""
     with np.errstate(over="ignore"):
-        return {"rows": base64.b64encode(np.array(rows, ROW).tobytes()).decode()}
+        note = {"rows": base64.b64encode(np.array(rows, ROW).tobytes()).decode()}
+    return note | ({"nan_inputs": nan_inputs} if nan_inputs else {})
 
 
 def unpacked(note: dict[str, Any]) -> NDArray[Any]:

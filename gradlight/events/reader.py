@@ -124,7 +124,7 @@ class Run:
     @classmethod
     def find(cls, root: str | os.PathLike[str]) -> "Run":
         """The run in `root`, or else the only one below it."""
-        folders = run_folders(root)
+        folders = run_folders(root := os.fspath(root))
         if not folders:
             raise FileNotFoundError(f"there are no event files in {root}. Give the folder of a run.")
         if "." not in folders and len(folders) > 1:
@@ -209,6 +209,10 @@ class Run:
     def tags(self) -> set[str]:
         """Those of the scalars."""
         return set(self._scalars.tags)
+
+    @property
+    def tags_in_order(self) -> list[str]:
+        return list(self._scalars.tags)
 
     def matrix(self, wanted: Sequence[str], only: Steps | None = None) -> tuple[Steps, NDArray[np.float32]]:
         """The steps at which any of these tags was written, or `only` those, and values of shape (steps, tags)."""

@@ -22,6 +22,7 @@ from gradlight.model.hooks import ModuleHook
 from gradlight.model.names import named_modules
 from gradlight.stats import memory
 from gradlight.stats.columns import NONFINITE
+from gradlight.stats.kernels import may_have_changed
 from gradlight.stats.summary import Table, alike
 from gradlight.stats.tally import Tally
 
@@ -143,7 +144,8 @@ class Buffers:
     def _is_as_frozen(self, name: str, row: list[float]) -> bool:
         """Unchanged values give one row with the CPU's first kernel, and one that is alike with its second."""
         known = self._frozen_rows.get(name, [])
-        if len(known) == 1 and row != known[0] and alike(np.array(row), np.array(known[0])):
+        may_differ = len(known) == 1 and any(may_have_changed(tensor.device) for tensor in self._frozen)
+        if may_differ and row != known[0] and alike(np.array(row), np.array(known[0])):
             known.append(row)
         return row in known
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import operator
 import sys
 import traceback
@@ -201,14 +202,25 @@ def _refuse_calls(frame: object, event: str, argument: object) -> None:
         raise _HookWouldRun
 
 
+@functools.cache
+def _say_profiler_is_in_the_way() -> None:
+    logging.getLogger(__name__).warning(
+        "gradlight: under a Python profiler, this torch cannot show what the graph has saved. So bad labels are not "
+        "told from a new task, and a loss term's weight is not known."
+    )
+
+
 def _unless_hooked(node: Node, attribute: str) -> Any:
     """An older torch does not say whether a saved tensor has a hook. So a profile function ends any that begins."""
     if sys.getprofile():  # another's could not be put back
+        _say_profiler_is_in_the_way()
         return None
-    # `map` leaves no line of Python in between, where the handler of a signal might begin.
-    steps = (sys.setprofile, _refuse_calls), (getattr, node, attribute), (sys.setprofile, None)
+    start, stop = functools.partial(sys.setprofile, _refuse_calls), functools.partial(sys.setprofile, None)
+    read = functools.partial(getattr, node, attribute)
     try:
-        return list(map(operator.methodcaller("__call__"), list(itertools.starmap(functools.partial, steps))))[1]
+        # Through `map`, no line of Python runs between the three. At one, a signal's handler might begin and be ended.
+        _, saved, _ = map(operator.methodcaller("__call__"), (start, read, stop))
+        return saved
     except _HookWouldRun:
         return None
     finally:
@@ -277,6 +289,15 @@ def compilation_start() -> tuple[object, str]:
     from torch._dynamo import callback_handler
 
     return callback_handler, "run_start_callbacks"
+
+
+def allow_for_a_hook() -> None:
+    """An older torch compiles a function again for each new hook in it, and gives up after eight times. Ours must not
+    use those up."""
+    if torch.__version__ < "2.9":
+        from torch._dynamo import config
+
+        config.cache_size_limit += 1
 
 
 def compile_is_off() -> bool:

@@ -18,7 +18,7 @@ from gradlight.model._compat import backward_is_partial
 from gradlight.model.operations import Call
 from gradlight.monitor.cadence import Plan
 from gradlight.monitor.forward import ForwardPass
-from gradlight.monitor.signal_set import Hearing
+from gradlight.monitor.signal_set import Hearing, overriding
 from gradlight.signals.base import BuiltInSignal, Context, part_name
 from gradlight.signals.sample import PUBLIC, Sample
 from gradlight.signals.signal import Signal, Step
@@ -35,7 +35,8 @@ class StepCollector:
         self.plan = Plan()
         self._context, self._clipped_norm = context, clipped_norm
         self._engine, self._loop = context.engine, context.engine.loop
-        self._hearing = Hearing(())
+        self._hearing = Hearing({})
+        self._able: dict[tuple[int, ...], dict[str, list[Signal]]] = {}  # by the ids of an update's signals
         self._tap_scale: float | Tensor | None = None
         self._read: dict[Optimizer, list[Tensor]] = {}  # the parameters that each one was the first to step
         self._had_gradients: set[int] = set()
@@ -51,7 +52,9 @@ class StepCollector:
 
     def begin_update(self, plan: Plan, signals: Sequence[Signal]) -> None:
         """A collector serves a second update if that one's forward pass came before the first was known to be over."""
-        self.plan, self._hearing = plan, Hearing(signals)
+        if (ids := tuple(map(id, signals))) not in self._able:
+            self._able[ids] = overriding(signals)
+        self.plan, self._hearing = plan, Hearing(self._able[ids])
         for signal in self._hearing["hooks"]:
             if id(signal) not in self._hooked:
                 self._hooked.add(id(signal))

@@ -81,8 +81,9 @@ class Publisher:
             return self._changed.wait_for(lambda: done() or bool(self._failure) or 0 in self._peers.gone, seconds)
 
     def deliver(self, wait: bool = False) -> None:
-        """Hands finished records to the loop. Callbacks decide on them, so all ranks get one at the same batch."""
-        if wait or (self._on_record is not None and self._peers.size > 1):
+        """Hands finished records to the loop. Lightning's callbacks decide on them, so there all ranks get one at the
+        same batch."""
+        if wait or (self._on_record is not None and self._peers.size > 1 and self._engine.loop.reports_batches):
             self._wait_for_answer()
         while self._on_record and self._undelivered:
             self._on_record(self._undelivered.popleft())

@@ -114,7 +114,8 @@ class RecordMaker:
         losses = [(each.step, each.loss) for each in updates if each.loss != history.UNKNOWN]
         self._losses.extend(losses)
         rows = [(each.step, each.loss, history.UNKNOWN if math.isnan(each.rate) else each.rate) for each in updates]
-        self._engine.events.write(encoding.event(updates[0].step, encoding.note(tags.HISTORY, history.packed(rows))))
+        content = history.packed(rows, [each.step for each in updates if each.bad_inputs])
+        self._engine.events.write(encoding.event(updates[0].step, encoding.note(tags.HISTORY, content)))
         self._live.note_losses(updates[-1].step, [loss for _, loss in losses])
         if self._trouble:
             self._engine.safety.call(part_of("divergence"), self._trouble.follow, updates)

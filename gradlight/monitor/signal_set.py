@@ -1,6 +1,5 @@
 """A run's signals: those that the user chose, and those that check-ups need."""
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,27 +20,29 @@ _MOMENTS = {name for name in dir(BuiltInSignal) if callable(getattr(BuiltInSigna
 
 
 class Hearing(dict[str, Sequence[Any]]):
-    """For each moment of one update, the signals that have a method for it, and that apply."""
+    """For each moment of one update, the signals to tell of it. Whether one applies is asked when it first comes.
 
-    def __init__(self, signals: Sequence[Signal]) -> None:
-        self._signals, self._places = signals, _overriding(tuple(map(type, signals)))
-        super().__init__(dict.fromkeys(_MOMENTS - self._places.keys(), ()))
+    Args:
+        able: what `overriding` gives for the update's signals.
+    """
+
+    def __init__(self, able: dict[str, list[Signal]]) -> None:
+        super().__init__(dict.fromkeys(_MOMENTS - able.keys(), ()))
+        self._able = able
 
     def __missing__(self, moment: str) -> Sequence[Any]:
-        signals = map(self._signals.__getitem__, self._places[moment])
-        self[moment] = [signal for signal in signals if not isinstance(signal, BuiltInSignal) or signal.applies]
+        self[moment] = [each for each in self._able[moment] if not isinstance(each, BuiltInSignal) or each.applies]
         return self[moment]
 
 
-@functools.lru_cache(maxsize=16)
-def _overriding(kinds: tuple[type[Signal], ...]) -> dict[str, list[int]]:
-    """The places of the kinds that have a method of their own for each moment. Users' signals have fewer moments."""
-    places = defaultdict(list)
-    for (place, kind), moment in itertools.product(enumerate(kinds), _MOMENTS):
-        is_able = issubclass(kind, BuiltInSignal) or hasattr(Signal, moment)
-        if is_able and getattr(kind, moment) is not getattr(BuiltInSignal, moment):
-            places[moment].append(place)
-    return dict(places)
+def overriding(signals: Sequence[Signal]) -> dict[str, list[Signal]]:
+    """The signals that have a method of their own for each moment. Users' signals have fewer moments."""
+    able = defaultdict(list)
+    for signal, moment in itertools.product(signals, _MOMENTS):
+        has_moment = isinstance(signal, BuiltInSignal) or hasattr(Signal, moment)
+        if has_moment and getattr(type(signal), moment) is not getattr(BuiltInSignal, moment):
+            able[moment].append(signal)
+    return dict(able)
 
 
 class SignalSet:

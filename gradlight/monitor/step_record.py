@@ -38,6 +38,11 @@ class StepRecord(Mapping[str, Summary]):
         return dict(zip(columns.tags, values.tolist(), strict=True))
 
     @property
+    def overview(self) -> dict[str, float]:
+        """The scalars of the whole model."""
+        return {tag: value for tag, value in self._others.items() if tag.startswith("overview/")}
+
+    @property
     def grad_norm(self) -> float | None:
         """The global norm before clipping, or None if no parameter had a gradient."""
         return self._others.get(tags.GRAD_NORM)

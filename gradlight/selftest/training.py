@@ -6,6 +6,7 @@ import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +63,7 @@ def _train(
     truth: dict[str, list[float]] = {"overview/grad_norm": [], "tap_norm/4": []}
     with contextlib.ExitStack() as stack:
         if logdir:
-            options = {"taps": ["0", "4"], "every_n_steps": 1, "histogram_every_n_steps": 2}
+            options: dict[str, Any] = {"taps": ["0", "4"], "every_n_steps": 1, "histogram_every_n_steps": 2}
             run = stack.enter_context(watch(model, optimizer, logdir, scaler, guard=True, step=0, **options))
         for _ in range(STEPS):
             inputs, targets = (torch.randn(16, width, device=device, dtype=dtype) for width in (32, 8))

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -52,11 +53,16 @@ def best_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
     return kernel.load() if isinstance(kernel, _CpuKernel) else kernel
 
 
+def may_have_changed(device: torch.device) -> bool:
+    """Whether unchanged values on this device may give other rows than before, which are then `alike`."""
+    return device.type == "cpu" and "gradlight.stats.cpu" in sys.modules
+
+
 class _CpuKernel:
     """The portable kernel, until that has taken about as long as numba costs. Then numba's, as soon as it is loaded."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype, self._seconds = dtype, 0.0
+        self._dtype, self._seconds, self._is_loading = dtype, 0.0, False
         self._loaded: Kernel | None = None
 
     def __call__(self, tensors: Sequence[Tensor], scale: float | Tensor, histogram: bool) -> Partial:
@@ -65,8 +71,8 @@ class _CpuKernel:
         start = time.perf_counter()
         partial = portable.run(tensors, scale, histogram)
         self._seconds += time.perf_counter() - start
-        if self._seconds > NUMBA_PAYS_AFTER and not _accelerators:
-            self._seconds = -math.inf
+        if self._seconds > NUMBA_PAYS_AFTER and not (self._is_loading or _accelerators):
+            self._is_loading = True
             loading.in_background(str(self._dtype).removeprefix("torch."), self.load)
         return partial
 

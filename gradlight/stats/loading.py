@@ -12,7 +12,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _WORK, _REST = 0.0003, 0.001  # seconds
@@ -30,20 +31,50 @@ def in_background(dtype: str, load: Callable[[], object]) -> None:
     _guard_forks_and_exit()
 
     def work() -> None:
-        with contextlib.suppress(OSError):  # then `load` compiles it
-            _compile_elsewhere(dtype)
-        with _loading:
-            sys.setprofile(_Pacer())
-            load()
+        if _compile_elsewhere(dtype):
+            with _loading, _warnings_left_alone():
+                sys.setprofile(_Pacer())
+                load()
 
     threading.Thread(target=work, name="gradlight-kernel", daemon=True).start()
 
 
-def _compile_elsewhere(dtype: str) -> None:
-    if sys.executable and not getattr(sys, "frozen", False):  # a frozen program's executable is that program
-        command, quiet = [sys.executable, "-c", _COMPILE, dtype, *map(str, sys.path)], subprocess.DEVNULL
-        with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as process:
-            atexit.register(process.kill)
+def _compile_elsewhere(dtype: str) -> bool:
+    """False if that was cut short, as at exit. After any other failure, `load` meets it too and says so."""
+    if not sys.executable or getattr(sys, "frozen", False):  # a frozen program's executable is that program
+        return True
+    command, quiet = [sys.executable, "-c", _COMPILE, dtype, *map(str, sys.path)], subprocess.DEVNULL
+    try:  # in a session of its own, where Ctrl-C does not reach it
+        process = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
+    except OSError:
+        return False
+    atexit.register(process.kill)
+    return process.wait() >= 0
+
+
+@contextlib.contextmanager
+def _warnings_left_alone() -> Iterator[None]:
+    """By this thread. All threads share the filters, so two that save and restore them may lose the user's for good."""
+    thread = threading.get_ident()
+
+    def skipped_here(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return [] if thread == threading.get_ident() else original(*args, **kwargs)  # no warning was recorded
+
+        return function
+
+    owners: dict[str, Any] = {"__enter__": warnings.catch_warnings, "__exit__": warnings.catch_warnings}
+    owners |= dict.fromkeys(("simplefilter", "filterwarnings"), warnings)
+    originals = {name: getattr(owner, name) for name, owner in owners.items()}
+    for name, owner in owners.items():
+        setattr(owner, name, skipped_here(originals[name]))
+    try:
+        yield
+    finally:
+        thread = 0  # for the modules that have imported one by name
+        for name, owner in owners.items():
+            setattr(owner, name, originals[name])
 
 
 class _Pacer:
@@ -53,7 +84,9 @@ class _Pacer:
 
     def __call__(self, *_: Any) -> None:
         if time.perf_counter() > self._rest_at:
-            sys.setprofile(None) if _hurry.is_set() else time.sleep(_REST)
+            if _hurry.is_set():
+                sys.setprofile(None)
+            time.sleep(_REST)
             self._rest_at = time.perf_counter() + _WORK
 
 

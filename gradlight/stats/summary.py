@@ -110,7 +110,11 @@ def merge_rows(rows: Floats, groups: Ints, size: int) -> Floats:
     merged[:, ABS_MEAN] = total(weight * rows[:, ABS_MEAN])
     unit = np.where(merged[:, ABS_MAX] > 0, merged[:, ABS_MAX], 1.0)
     within = rows[:, STD] / unit[groups]
-    between = rows[:, MEAN] / unit[groups] - (merged[:, MEAN] / unit)[groups]
+    # From one of the group's own means, so that equal ones leave a spread of exactly 0.
+    means, anchor = rows[:, MEAN] / unit[groups], np.zeros(size)
+    anchor[groups[weight > 0]] = means[weight > 0]
+    between = means - anchor[groups]
+    between -= total(weight * between)[groups]
     merged[:, STD] = unit * np.sqrt(total(weight * (within**2 + between**2)))
     return merged
 

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gradlight.model._compat import compiled_call, forward_hook_count, inside_transform, version, view_base
+from gradlight.model._compat import (
+    allow_for_a_hook,
+    compiled_call,
+    forward_hook_count,
+    inside_transform,
+    version,
+    view_base,
+)
 from gradlight.model.hooks import AroundCompiledCall, ModuleHook
 from gradlight.model.pytree import map_tensors, tensors_in
 from gradlight.taps.compiled_tap import compiled_tap, tap_number
@@ -31,18 +38,18 @@ class ModuleTap:
         self._leaves: dict[Tensor, RemovableHandle] = {}
         self._views: list[tuple[Tensor, int]] = []
         self._number = tap_number(name, explicit=False)
+        allow_for_a_hook()
         hook = AroundCompiledCall if compiled_call(module) else ModuleHook
         self._forward_hook: ModuleHook | AroundCompiledCall | None = hook(module, self._after_forward)
 
-    def rest(self) -> None:
-        """Takes the hook away, as even an idle one sends each call of the module down torch's slow path. Beside other
-        hooks it stays, to keep its place among them."""
-        if isinstance(self._forward_hook, ModuleHook) and forward_hook_count(self._module) == 1:
+    def set_resting(self, resting: bool) -> None:
+        """Even an idle hook sends each call of the module down torch's slow path. Beside other hooks it stays, to keep
+        its place among them, and it comes back ahead of those that were added meanwhile."""
+        if not resting:
+            self._forward_hook = self._forward_hook or ModuleHook(self._module, self._after_forward, prepend=True)
+        elif isinstance(self._forward_hook, ModuleHook) and forward_hook_count(self._module) == 1:
             self._forward_hook.remove()
             self._forward_hook = None
-
-    def wake(self) -> None:
-        self._forward_hook = self._forward_hook or ModuleHook(self._module, self._after_forward, prepend=True)
 
     def _after_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if torch.compiler.is_compiling():

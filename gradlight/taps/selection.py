@@ -32,6 +32,8 @@ class Taps:
         run: calls `run(function, *arguments)` for all work that happens inside the model's forward or backward.
     """
 
+    _any_compiled = False  # in this process, as a later watch may reuse the graph
+
     def __init__(
         self,
         model: nn.Module | None,
@@ -63,20 +65,20 @@ class Taps:
             if isinstance(module, Tap):  # in compiled code, it would not be heard of before its first gradient
                 self._label(module.name, explicit=True)
         listeners.append(self)
-        self._resting, self._may_rest, self._patches = False, True, contextlib.ExitStack()
+        self._resting, self._patches = False, contextlib.ExitStack()
         if self._modules:
             self._patches.enter_context(wrapped(*compilation_start(), self._before_compiling))
 
     def set_resting(self, resting: bool) -> None:
         """Modules have no hooks while the taps rest. Compiled code keeps the hooks that it was traced with, so once
         anything is compiled, they stay."""
-        if (resting := resting and self._may_rest) != self._resting:
+        if (resting := resting and not Taps._any_compiled) != self._resting:
             self._resting = resting
             for module_tap in self._modules.values():
-                module_tap.rest() if resting else module_tap.wake()
+                module_tap.set_resting(resting)
 
     def _before_compiling(self, start: Callable[..., None], *arguments: Any) -> None:
-        self._may_rest = False
+        Taps._any_compiled = True
         self.set_resting(False)
         start(*arguments)
 
@@ -91,7 +93,7 @@ class Taps:
 
     def _label(self, name: str, explicit: bool) -> str | None:
         """The name that a tap is reported under, or None if it was not chosen."""
-        if not explicit:
+        if not explicit:  # in compiled code, another watch's taps are heard too
             return name if name in self._modules else None
         if self.armed:
             self._trained.add(name)

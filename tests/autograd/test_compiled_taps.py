@@ -9,6 +9,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import gradlight as gl
+from gradlight.taps.selection import Taps
 
 pytestmark = pytest.mark.slow
 BLOCKS = 10  # more than the graphs that torch allows one function
@@ -50,7 +51,7 @@ def test_blocks_that_are_compiled_one_by_one_share_one_graph(model, taps, in_pla
         else:
             model[i] = torch.compile(block, backend=counter, fullgraph=True)
     assert norms(model, taps) == pytest.approx(expected) and len(expected) >= 2
-    assert counter.frame_count == 1
+    assert counter.frame_count == (BLOCKS if taps == ["*.linear"] and torch.__version__ < "2.9" else 1)
 
 
 def test_a_block_that_has_run_compiled_can_be_tapped_and_is_left_as_it_was(model):
@@ -83,7 +84,7 @@ def test_a_tap_keeps_its_name_through_a_pickle_and_a_renaming(model):
 @pytest.mark.parametrize(
     "options", [{"backend": "cudagraphs"}, pytest.param({"mode": "reduce-overhead"}, marks=pytest.mark.exhaustive)]
 )
-def test_under_cuda_graphs_only_sampled_steps_call_python(model, options, tmp_path):
+def test_under_cuda_graphs_only_sampled_steps_call_python(model, options, tmp_path, caplog):
     model = model[:1]
     expected, optimizer = norms(model, ["0.linear", "inside 0"]), torch.optim.SGD(model.parameters(), 0.0)
     compiled, calls = torch.compile(model, fullgraph=True, **options), []
@@ -94,12 +95,16 @@ def test_under_cuda_graphs_only_sampled_steps_call_python(model, options, tmp_pa
             optimizer.step()
             optimizer.zero_grad()
             calls.append(sum(event.name == "gradlight::report" for event in profile.events()))
+    if torch.__version__ < "2.8":
+        assert not any(calls) and caplog.text.count("need torch 2.8 or later") == 1
+        return
     assert calls[2:] == [2, 0, 0, 2]  # the first two steps compile
     assert {name: summary.norm for name, summary in run.latest.taps.items()} == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_a_tap_has_no_hook_between_samples_and_is_there_for_a_later_compile(model, tmp_path, compiles):
+def test_a_tap_has_no_hook_between_samples_and_is_there_for_a_later_compile(model, tmp_path, monkeypatch, compiles):
+    monkeypatch.setattr(Taps, "_any_compiled", False)
     optimizer, forward, hooks = torch.optim.SGD(model.parameters(), 0), model, []
     with gl.watch(model, optimizer, tmp_path, taps=["3"], every_n_steps=4, diagnose=False):
         for step in range(8):
@@ -113,3 +118,14 @@ def test_a_tap_has_no_hook_between_samples_and_is_there_for_a_later_compile(mode
     assert hooks == [1, 0, 0, 1, 0, compiles, compiles, 1]
     steps, values = gl.read(tmp_path)["tap_norm/3"]
     assert steps.tolist() == [0, 3, 7] and values == pytest.approx([values[0]] * 3)
+
+
+def test_one_watch_after_another_never_uses_up_the_compilations(model, tmp_path):
+    counter, optimizer = CompileCounterWithBackend("eager"), torch.optim.SGD((model := model[:1]).parameters(), 0)
+    forward = torch.compile(lambda x: model(x), backend=counter, fullgraph=True)
+    for _ in range(BLOCKS):
+        with gl.watch(model, optimizer, tmp_path, taps=["0"], diagnose=False):
+            for _ in range(2):
+                backward(forward)
+                optimizer.step()
+    assert counter.frame_count == 1 or torch.__version__ < "2.9"

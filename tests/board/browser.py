@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from tests.cli.program import started
 from tests.ranks import free_port
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=8_000)
 WIDE = {"width": 1300, "height": 800}
 # Notes what is written on a canvas, and where, from the moment that it is sized for a new drawing.
 _NOTE_TEXTS = """
@@ -145,3 +145,18 @@ class Tab:
     def value(self, statistic):
         """The cells of its row in the layer's table, one for each run."""
         return self("#values tr", has=self(f"#statistic-{statistic}")).locator("td:not(:has(canvas))")
+
+
+class Page(Tab):
+    """A saved report, or a page that has one in a frame. It may ask for nothing but itself."""
+
+    def __init__(self, browser, address, framed=False):
+        super().__init__(browser, address)
+        self.page.on("request", lambda request: request.url == address or self.problems.append(request.url))
+        self.page.on("console", lambda message: message.type == "error" and self.problems.append(message.text))
+        self._root = self.page.frame_locator("iframe") if framed else self.page
+        self.page.goto(address)
+        self.settle()
+
+    def __call__(self, selector, **options):
+        return self._root.locator(selector, **options)

@@ -62,15 +62,18 @@ def test_a_column_keeps_the_sign_of_its_peak(tmp_path):
     assert floats(answer["values"], 3, 2).tolist() == [[-3, 2], [2, -np.inf], [-np.inf, -2]]
 
 
-def test_two_runs_are_compared_where_both_were_sampled(tmp_path):
+def test_two_runs_are_compared_wherever_either_was_sampled(tmp_path):
     runs.write(tmp_path / "often", NAMES[:2], range(8), lambda step, row: step + row / 2)
     runs.write(tmp_path / "rarely", NAMES[1:], range(2, 12, 3), lambda step, row: 100 + step + row / 2)
     ask, none = asker(tmp_path, "often"), -np.inf
-    answer = ask("heat_map", versus="rarely")
-    assert answer["names"] == NAMES and answer["firsts"] == [0, 1, 2, 5, 8, 11]
-    often, rarely = floats(answer["values"], 2, 3, 6).tolist()
-    assert often == [[0, 1, 2, 5, none, none], [0.5, 1.5, 2.5, 5.5, none, none], [none] * 6]
-    assert rarely == [[none] * 6, [none, none, 102, 105, 108, 111], [none, none, 102.5, 105.5, 108.5, 111.5]]
+    answer = ask("heat_map", versus="rarely", colour="ratio")
+    assert answer["names"] == NAMES and answer["firsts"] == [*range(9), 11]
+    often, rarely = floats(answer["values"], 2, 3, 10)[:, 1].tolist()
+    assert often == [step + 0.5 for step in range(8)] + [none, none]
+    assert rarely == [none, none, 102, 102, 105, 105, 105, 108, 108, 111]
+    assert answer["borrowed"][1] == [None, None, None, 2, 5, None, 5, 8, None, None]
+    ratios = floats(answer["ratios"]["values"], 3, 10)[1]
+    assert ratios == pytest.approx([none, none, *np.divide(often[2:8], rarely[2:8]), none, none])
     flow = ask("flow", versus="rarely", **{"from": 8, "to": 8})
     assert flow["step"] == 8 and floats(flow["values"]).tolist() == [none] * 4 + [108, 108.5]
 
@@ -176,11 +179,7 @@ def _with(net, layer):
 FAULTS = {
     "stale_gradient": (lambda net: {"zero_grad": False}, "checkup:stale_gradient stale_norm 0.weight", lambda v: v > 0),
     "input_scale": (lambda net: {"scale": 100, "optimizer": _sgd(net, 1e-5)}, "checkup:inputs rms 0", lambda v: v > 90),
-    "not_optimized": (
-        lambda net: {"optimizer": _sgd(net[2:])},
-        "checkup:not_optimized without_optimizer 0.weight",
-        bool,
-    ),
+    "not_optimized": (lambda net: {"optimizer": _sgd(net[2:])}, "checkup:parameters grad_norm 0.weight", bool),
     "no_update": (
         lambda net: {"optimizer": _sgd(net, 0)},
         "checkup:parameters unmoved_frac 0.weight",
@@ -193,7 +192,7 @@ FAULTS = {
         lambda value: value > 50,
     ),
     # Step 3 is a check-up, and is not sampled.
-    "nonfinite": (lambda net: {"nan_at": 3}, "checkup:parameters grad_norm 2.weight", np.isnan),
+    "nonfinite": (lambda net: {"nan_at": 3}, "params norm 2.weight", np.isnan),
 }
 
 

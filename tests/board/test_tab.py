@@ -1,4 +1,4 @@
-"""The tab in a real browser. The tests share one page and one TensorBoard, and each has runs of its own."""
+"""The tab in a real browser."""
 
 import contextlib
 import re
@@ -6,7 +6,7 @@ import shutil
 import time
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from torch import nn
 
 import gradlight as gl
@@ -14,49 +14,11 @@ from gradlight.diff.comparison import compare
 from gradlight.events import tags
 from gradlight.events.reader import Run
 from tests.board import runs
-from tests.board.browser import WIDE, Tab, reverse_proxy, tensorboard
+from tests.board.browser import Tab, reverse_proxy, tensorboard
+from tests.board.conftest import HOSTILE, NAMES, PINK, YELLOW
 from tests.checks import planted
-from tests.needs import need
 
 pytestmark = pytest.mark.slow
-HOSTILE = "<img src=x onerror=document_title='run'> &#=%+"
-PINK, YELLOW = [255, 61, 139, 255], [253, 231, 37, 255]
-NAMES = ["a.weight", "b.weight", "c.weight"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = need(shutil.which("chromium") or shutil.which("google-chrome"), "Chromium")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=quiet)
-
-
-@pytest.fixture(scope="module")
-def logs(tmp_path_factory):
-    return tmp_path_factory.mktemp("board") / "logs"
-
-
-@pytest.fixture(scope="module")
-def port(browser, logs):
-    logs.mkdir()
-    with tensorboard(logs.parent, "--logdir=logs", "--path_prefix=/team/board") as port:
-        yield port
-
-
-@pytest.fixture(scope="module")
-def shared(browser, port):
-    with contextlib.closing(Tab(browser, f"http://127.0.0.1:{port}/team/board/")) as tab:
-        yield tab
-
-
-@pytest.fixture
-def tab(shared):
-    yield shared
-    shared.page.unroute_all()
-    shared.page.set_viewport_size(WIDE)
-    problems, shared.problems[:] = list(shared.problems), []
-    assert problems == []
 
 
 def test_from_a_finding_to_its_evidence_and_remedy(tab, logs):
@@ -79,7 +41,7 @@ def test_from_a_finding_to_its_evidence_and_remedy(tab, logs):
     expect(tab("#layer .name")).to_have_text("2.weight")
     expect(tab.value("norm")).to_have_text("NaN or Inf")
     expect(tab("#layer")).to_contain_text("at step 12")
-    expect(tab("#layer")).to_contain_text("magnitudes at step 9")
+    expect(tab("#layer")).not_to_contain_text("magnitudes")  # step 9's would pass for this step's
 
 
 def test_two_runs_share_one_scale_and_have_a_ratio(tab, logs):
@@ -230,7 +192,10 @@ def test_every_incident_is_listed_and_marked_at_its_own_step(tab, logs):
     tab.open(run="incidents")
     expect(tab("#incidents .card")).to_have_count(41)
     labels = dict(tab.step_labels())
-    for card, step, place in [(0, 25, (labels[19] + labels[29]) / 2), (-1, 65, labels[59] * 1.5 - labels[49] / 2)]:
+    for card, step, place in [
+        (0, 25, 0.4 * labels[19] + 0.6 * labels[29]),
+        (-1, 65, labels[59] * 1.5 - labels[49] / 2),
+    ]:
         tab("#incidents .card").nth(card).click()
         expect(tab(".open")).to_contain_text(f"incidents/{step}")
         expect(tab("#layer")).to_contain_text(f"step {step} was not sampled")
@@ -358,6 +323,8 @@ def test_a_log_folder_that_is_not_local(browser, tmp_path):
         tab.open()
         shutil.rmtree(tmp_path / "run")
         tab("#findings .card").click()
+        expect(tab.value("norm")).to_have_text("NaN or Inf")
+        tab("#map").press("ArrowLeft")
         expect(tab("#layer")).to_contain_text("magnitudes at step 0")
         assert tab.choices["run"] == "run" and tab.pixels(PINK) > 500
 

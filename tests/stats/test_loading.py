@@ -18,7 +18,7 @@ from tests.ranks import on_ranks
 
 CPU = torch.device("cpu")
 SCRIPT = """
-import multiprocessing, os, sys, threading, time
+import multiprocessing, sys, threading, warnings
 import torch
 import gradlight as gl
 from gradlight.stats import kernels
@@ -41,13 +41,17 @@ with gl.watch(model, optimizer, "run", guard=True, every_n_steps=1) as run:
         step()
     assert "numba" not in sys.modules
     kernels.NUMBA_PAYS_AFTER = 0
-    while "numba" not in sys.modules:
-        step()
+    filters = list(warnings.filters)
+    while "numba.core.dispatcher" not in sys.modules:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            step()
     (child := multiprocessing.get_context("fork").Process(target=uses_numba, daemon=True)).start()
     child.join(60)
     assert child.exitcode == 0
     while any(thread.name == "gradlight-kernel" for thread in threading.enumerate()):
         step()
+    assert warnings.filters == filters
     kernels.portable.run = None
     step()
     assert abs(run.latest["weight"].norm / model.weight.grad.norm() - 1) < 1e-6
@@ -106,3 +110,23 @@ def _same_data(rank, folder):
 
 def test_ranks_with_different_kernels_have_the_same_data_and_are_not_apart(tmp_path):
     assert on_ranks(2, _same_data, tmp_path) == [["same_data"]] * 2
+
+
+@pytest.mark.parametrize("kind", ["frozen", "not_optimized", "initialization"])
+def test_a_finding_outlasts_the_switch(tmp_path, monkeypatch, kind):
+    model = nn.Sequential(nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 30))
+    model[4].requires_grad_(kind != "frozen")
+    for parameter in model.parameters() if kind == "initialization" else ():
+        nn.init.constant_(parameter, 0.1)
+    optimizer = torch.optim.Adam((model[2:] if kind == "not_optimized" else model).parameters())
+    with gl.watch(model, optimizer, tmp_path) as run:
+        for step, x in enumerate(torch.randn(45, 32, 100)):
+            monkeypatch.setattr(launch, "fast_kernel", lambda *_, step=step: cpu.run if step > 20 else portable.run)
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), x[:, :30].argmax(1)).backward()
+            optimizer.step()
+    assert kind in [finding.kind for finding in run.findings]
+
+
+def test_a_constant_has_no_spread_however_it_is_cut():
+    assert [each.std for each in gl.summarize([torch.full((size,), 0.1) for size in (700, 10_000, 100_001)])] == [0] * 3

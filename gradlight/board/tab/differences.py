@@ -4,6 +4,8 @@ import threading
 import time
 from typing import Any
 
+import numpy as np
+
 from gradlight.board.tab import evidence
 from gradlight.board.tab.overview import Snapshot
 from gradlight.diff.comparison import compare
@@ -34,6 +36,9 @@ class Search:
         try:
             found = compare(first.run, second.run)
             answer = {key: getattr(found, key) for key in ("same", "step", "layer", "cause", "message")}
+            a, b = (each.views.gradients.measured_steps - each.views.gradients.counts_from for each in (first, second))
+            if found.same and (alone := len(np.setxor1d(a, b))):
+                answer["caveat"] = f"{alone} other steps were measured in only one run, and so were not compared."
             if found.step is not None:
                 answer["place"] = evidence.of_difference(first.run, first.views, found.layer, found.step)
         except Exception as error:  # such as runs with nothing in common. No request is waiting to report it.

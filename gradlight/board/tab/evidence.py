@@ -42,7 +42,8 @@ def _place(views: Views, shown: Shown, layers: list[str], steps: list[int]) -> d
     if not choices:
         return place
     view, statistic = max(choices, key=fit)
-    place |= {"view": view, "statistic": statistic, "layer": _row(views.names(view, statistic), layers)}
+    names = views.names(view, statistic)
+    place |= {"view": view, "statistic": statistic, "layer": names[0] if len(names) == 1 else _row(names, layers)}
     if not steps:
         return place
     measured = views.steps(view, statistic)

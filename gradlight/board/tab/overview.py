@@ -17,13 +17,14 @@ _OF_AN_INCIDENT = ("step", "kind", "message", "layers", "path", "replay", "earli
 class Snapshot:
     """A run as it was last read. `revision` tells the page whether what it has drawn is still true."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, diagnosis: Diagnosis | None = None) -> None:
+        self._diagnosis = diagnosis
         self.run, self.views, self.revision = run, Views(Gradients(run)), uuid.uuid4().hex
 
     @functools.cached_property
     def overview(self) -> dict[str, Any]:
         views, gradients = self.views, self.views.gradients
-        diagnosis = diagnose(gradients) if gradients and not self.run.behind else Diagnosis()
+        diagnosis = self._diagnosis or (diagnose(gradients) if gradients and not self.run.behind else Diagnosis())
         findings = [
             dataclasses.asdict(each.finding) | {"episode": each.episodic, "place": evidence.of_finding(views, each)}
             for each in diagnosis.entries

@@ -11,13 +11,13 @@ from gradlight.checks.judging import stored_kinds
 from gradlight.checks.records import Records
 from gradlight.checks.registry import built_in_checks
 from gradlight.events import tags
-from gradlight.events.gradients import VIEWS, Gradients, Grid, tag
+from gradlight.events.gradients import VIEWS, Gradients, Grid, merged_order, tag
 from gradlight.events.reader import MISSING, Curve, Steps
 
 MANY_PARAMETERS = 60  # with more, the map opens on blocks
 _EMPTY = Grid([], np.zeros(0, np.int64), np.zeros((0, 0), np.float32))
-_SAMPLED_CURVES = {"loss": tags.LOSS, "global norm": tags.GRAD_NORM, "after clipping": tags.GRAD_NORM_CLIPPED}
-_CHECKUP_CURVES = {"recent loss": ("run", "recent_loss"), "global norm": ("parameters", "global_norm")}
+NO_LAYER = "(model)"  # the row of the records that have none
+_MORE_ROWS = {"parameters": ["not_optimized"]}
 _CHECKUP = "checkup:"  # and a source of records. A signal's family is one word, so no other view begins so.
 
 
@@ -37,6 +37,7 @@ class Views:
         self.gradients, self._checkups = gradients, gradients.run.checkups()
         self._records = functools.cache(functools.partial(Records, self._checkups))
         self._checkup_steps = np.array([each.step for each in self._checkups], np.int64)
+        self._checkup_tables = functools.cache(self._read_checkups)
         self._tables: dict[tuple[str, str], Grid] = {}
 
     @functools.cached_property
@@ -75,7 +76,9 @@ class Views:
         return self.gradients.blocks.get(name, []) if view == "blocks" else []
 
     def steps(self, view: str, statistic: str) -> Steps:
-        return self.gradients.steps if view in VIEWS else self.table(view, statistic).steps
+        if view not in VIEWS:
+            return self.table(view, statistic).steps
+        return self.gradients.measured_steps if _has_checkups(view, statistic) else self.gradients.steps
 
     def table(self, view: str, statistic: str) -> Grid:
         """The last two are kept, as a large one takes a while to make."""
@@ -96,15 +99,34 @@ class Views:
         return steps, values[:, names.index(name)].astype(np.float64)
 
     def _of_checkups(self, view: str, name: str) -> Grid:
-        records, largest = self._records(view.removeprefix(_CHECKUP)), np.finfo(np.float32).max
-        names, values = [*records.layers, "(model)"], records.rows(name)  # the last is for records of no layer
+        """Every statistic of a view has the same rows."""
+        names, tables = self._checkup_tables(view)
+        values, largest = tables[name], np.finfo(np.float32).max
         values = np.where(np.isfinite(values), values.clip(-largest, largest), values).astype(np.float32)
-        shown = (values != MISSING).any(0)
-        return Grid(list(itertools.compress(names, shown)), self._checkup_steps, values[:, shown])
+        return Grid(names, self._checkup_steps, values)
+
+    def _read_checkups(self, view: str) -> tuple[list[str], dict[str, Any]]:
+        """A check may add rows to a probe's, as `not_optimized` does for the parameters that no optimizer has."""
+        source = view.removeprefix(_CHECKUP)
+        sources = [self._records(each) for each in (source, *_MORE_ROWS.get(source, ()))]
+        names = merged_order([self.gradients.params * (len(sources) > 1), *(each.layers for each in sources)])
+        places = {name: place for place, name in enumerate(dict.fromkeys([*names, NO_LAYER]))}
+        tables = {name: np.full((len(self._checkups), len(places)), MISSING) for name in self.statistics[view]}
+        for records, (name, table) in itertools.product(sources, tables.items()):
+            own = [places[layer] for layer in (*records.layers, NO_LAYER)]
+            with np.errstate(invalid="ignore"):
+                np.maximum.at(table.T, own, records.rows(name).T)
+        shown = np.any([(table != MISSING).any(0) for table in tables.values()], 0)
+        return list(itertools.compress(places, shown)), {name: table[:, shown] for name, table in tables.items()}
 
     def _read(self, view: str, statistic: str, names: list[str]) -> Grid:
-        if view in VIEWS:
+        if _has_checkups(view, statistic):
+            grid = self.gradients.norms(view, names)
+        elif view in VIEWS:
             grid = self.gradients.grid(view, statistic, names=names)
+            if (view, statistic) == ("params", "update_ratio"):  # the signal follows the optimizers' parameters only
+                still = self._records("not_optimized").latest(statistic)
+                grid.values[(grid.values == MISSING) & np.isin(names, list(still))] = 0
         else:  # a signal may be measured at check-ups, between the sampled steps
             grid = Grid(names, *self.gradients.run.matrix([tag(view, statistic, name) for name in names]))
         if statistic in tags.STATISTICS and statistic != "nonfinite" and self.has(view, "nonfinite"):
@@ -120,16 +142,26 @@ class Views:
 
     @functools.cached_property
     def _finite_steps(self) -> Any:
-        steps, norms = self.sampled_curves["global norm"]
+        steps, norms = self.curves["global norm"]
         return steps[np.isfinite(norms)]
 
     @functools.cached_property
-    def sampled_curves(self) -> dict[str, Curve]:
-        """Those of the whole model, which stand above the map."""
-        return {name: self.gradients.curve(own) for name, own in _SAMPLED_CURVES.items()}
+    def curves(self) -> dict[str, Curve]:
+        """Those of the whole model, which stand above the map, at every step for which they are known."""
+        gradients, at_checkups = self.gradients, self._records("parameters").rows("global_norm")[:, -1]
+        return {
+            "loss": _joined(gradients.curve(tags.LOSS), gradients.history[:2]),
+            "global norm": _joined(gradients.curve(tags.GRAD_NORM), (self._checkup_steps, at_checkups)),
+            "after clipping": gradients.curve(tags.GRAD_NORM_CLIPPED),
+        }
 
-    @functools.cached_property
-    def checkup_curves(self) -> dict[str, Curve]:
-        """The same, for a map whose steps are those of the check-ups."""
-        curves = {name: self._records(source).rows(key)[:, -1] for name, (source, key) in _CHECKUP_CURVES.items()}
-        return {name: (self._checkup_steps, values) for name, values in curves.items()}
+
+def _has_checkups(view: str, statistic: str) -> bool:
+    return view in ("params", "blocks") and statistic == "norm"
+
+
+def _joined(first: Curve, second: tuple[Steps, Any]) -> Curve:
+    """Where both have a step, the first counts."""
+    known = second[1] != MISSING
+    steps, places = np.unique(np.concatenate([first[0], second[0][known]]), return_index=True)
+    return steps, np.concatenate([first[1], second[1][known]])[places]

@@ -45,7 +45,7 @@ class DoubleActivation(Check):
     kind, order, certain, needs, reach, single = "double_activation", 30, True, (), "model", True
     calls = ("softmax", "sigmoid", *_EXPECT_LOGITS)
     explains = POOR_TRAINING
-    shows = (("checkup:outputs", "size"),)
+    shows = tuple(("checkup:double_activation", name) for name in ("largest", "least", "row_sum"))
 
     def begin_update(self, step: CheckStep) -> None:
         self._activated = ""
@@ -57,6 +57,7 @@ class DoubleActivation(Check):
             callers = (frame.f_globals.get("__name__") for frame in itertools.islice(frames(), 20))
             if _activation_before(call.input) == "softmax" and "torch.distributions.categorical" in callers:
                 step.record("activation", [_EXPECT_LOGITS[call.name], "softmax"], at=call, layer=self._activated)
+                self._describe(step, call, -1)
         elif call.kind != "loss":
             self._activated = call.layer or (call.last_layer.name if call.last_layer else "")
         elif call.trained and not call.input.is_complex():
@@ -65,11 +66,24 @@ class DoubleActivation(Check):
             step.record("loss", loss)
             if activation := _activation_before(given):
                 step.record("activation", [loss, activation], at=call, layer=self._activated)
+                self._describe(step, call, dim if activation == "softmax" else None)
             elif loss == "cross-entropy" and dim is not None and given.ndim and given.shape[dim] > 1:
                 # Compiled code hides the graph, but probabilities are never negative and add up to 1.
                 _, some = next(blocks(given.movedim(dim, -1), max(PIECE, given.shape[dim])))
                 excess = (some.sum(-1) - 1).abs().amax().maximum(-100 * given.amin())
                 step.record("unlike_probabilities", excess, at=call, layer="")
+                self._describe(step, call, dim)
+
+    def _describe(self, step: CheckStep, call: Call, dim: int | None) -> None:
+        """What the loss receives. `dim` is that of the classes."""
+        from gradlight.stats.memory import PIECE, blocks
+
+        given = call.input if dim is None or not call.input.ndim else call.input.movedim(dim, -1)
+        if given.numel():
+            _, some = next(blocks(given, max(PIECE, *given.shape[-1:], 1)))
+            numbers = {"least": some.amin(), "largest": some.amax()}
+            for name, value in (numbers if dim is None else numbers | {"row_sum": some.sum(-1).mean()}).items():
+                step.record(name, value, at=call, layer=self._activated)
 
     def judge(self, run: RunData) -> Iterator[Finding]:
         close = (each for each in run.need(self.kind).all("unlike_probabilities") if each.value < 0.01)
@@ -88,6 +102,8 @@ class DoubleActivation(Check):
         remedy = f"Remove that {activation}: the loss applies its own."
         remedy = "Use log_softmax there." if loss == "nll_loss" else remedy
         evidence = {"loss": loss, "activation": activation, "checkups": len(steps)}
+        received = (each for _, name in self.shows for each in run.all(name) if each.place == found[-1].place)
+        evidence |= {each.name: each.value for each in received}
         yield self.finding(what, remedy, found[-1], layers=layers, steps=steps, **evidence)
 
 

@@ -71,18 +71,20 @@ class Frozen(Check):
             op = frozen[parameter]
             biases = [each.parameter for each in op.inputs if each.name == "parameter" and len(each.shape) == 1]
             bias = biases[0].detach().any() if biases and biases[0] is not None and is_readable(biases[0]) else None
-            step.keep("layers", (step.name_of(parameter), tuple(parameter.shape), op is layers[0], bias, op.place))
+            size = first_values(parameter, VALUES).abs().float().mean()  # a summary's last digits depend on the kernel
+            facts = tuple(parameter.shape), op is layers[0], bias, size, op.place
+            step.keep("layers", (step.name_of(parameter), *facts))
 
     def on_step(self, step: CheckStep, optimizer: Optimizer) -> None:
         step.record("trainable", len(step.trainable()), at=built_at(optimizer))
 
     def on_merged(self, merged: Merged) -> None:
         weights, layers = merged.table("weights", 0).summaries(), {name: rest for name, *rest in merged.kept("layers")}
-        for name, (shape, is_last, bias, place) in layers.items():
+        for name, (shape, is_last, bias, size, place) in layers.items():
             if own := weights.get(name):
                 state = "zero" if not own.abs_max else "random" if is_as_drawn(own, shape, bool(bias)) else "trained"
                 merged.record(
-                    "state", list(_Matrix(state, is_last, bias is not None, own.abs_mean)), layer=name, at=place
+                    "state", list(_Matrix(state, is_last, bias is not None, float(size))), layer=name, at=place
                 )
 
     def judge(self, run: RunData) -> Iterator[Finding]:

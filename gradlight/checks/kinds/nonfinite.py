@@ -14,6 +14,7 @@ from gradlight.events.text import listed
 LEAST_OVERFLOWS = 20  # a scaler needs up to 16 steps in a row to come down from its default
 MOST_STEPS = 100  # of those with a bad loss that are listed
 _SUBJECTS = {"nonfinite_buffer": "A buffer has", "nonfinite_weights": "The weights have"}
+_ORIGINS = {"nonfinite_loss": "forward", "nonfinite_buffer": "buffer", "nonfinite_weights": "weights"}
 _HAZARDS = {  # the likeliest first
     "log_of_probability": ("of a probability that rounds to 0", "Use log_softmax or logsigmoid."),
     "log_of_scores": ("of logits or log-probabilities", "Apply log_softmax once, and no log after it."),
@@ -36,7 +37,8 @@ _IN_BACKWARD = ("root", "arc", "deviation")
 class Nonfinite(Check):
     """The loss of any update has NaN or Inf, or the gradient of a parameter or a tap does at a measured step, or the
     guard caught such a step, or the weights have it when the run ends. A loss scaler's overflows count only if they
-    fill the last 20 steps. The line is that of the call that made it, such as a root at zero, the logarithm of a
+    fill the last 20 steps. Steps with different origins, such as the input and the forward pass, make
+    separate findings. The line is that of the call that made it, such as a root at zero, the logarithm of a
     softmax or the deviation of one sample. If that step was no check-up, it is the likeliest such call, and the message
     says so. For certainty, [replay the incident](incidents.md).
 
@@ -46,7 +48,7 @@ class Nonfinite(Check):
         loss = F.cross_entropy(forward(x).masked_fill(F.one_hot((y + 1) % 3, 3) == 1, -torch.inf), y)
     """
 
-    kind, order, episodic, single = "nonfinite", 120, True, True
+    kind, order, episodic = "nonfinite", 120, True
     shows = (*GRADIENT_NORMS, ("checkup:inputs", "rms"), ("checkup:outputs", "size"))
 
     def judge(self, run: RunData) -> Iterator[Finding]:
@@ -55,6 +57,16 @@ class Nonfinite(Check):
         if not (when := when or [step for step, _ in _spoiled_at_the_end(run)]):
             run.need_gradients()
             return
+        if not run.final:  # the guard tells of a step before its batch is known
+            when = [step for step in when if step <= run.last_step] or when[:1]
+        for origin, steps in _by_origin(run, when, incidents).items():
+            yield self._finding(run, origin, steps, [each for each in incidents if each["step"] in steps])
+
+    def is_same(self, old: Finding, new: Finding) -> bool:
+        origin = new.evidence["origin"]
+        return old.evidence.get("origin", origin) == origin or not set(old.steps).isdisjoint(new.steps)
+
+    def _finding(self, run: RunData, origin: str, when: list[int], incidents: list[dict[str, Any]]) -> Finding:
         subject, layers, where = _origin(run, when[0], next((i for i in incidents if i["step"] == when[0]), None))
         what = f"{subject} NaN or Inf {at_steps(when)}. {where}".strip()
         replicas = run.at(when[0], "replicas", "norm")
@@ -65,7 +77,9 @@ class Nonfinite(Check):
             or "Turn the guard on (gl.GradientGuard) to skip such steps and to find their origin."
         )
         at = run.called_at(layers[0]) if layers and subject == "The loss has" else None
-        if "already in the input" not in where and (cause := _operation(run, when[0], subject)):
+        if origin == "input":
+            remedy = f"Drop or fill in the values that are missing from the data. {remedy}"
+        elif cause := _operation(run, when[0], subject):
             what, at, cure = (
                 f"{what.removesuffix(' ' + _SOMEWHERE)} {cause[0]}",
                 cause[1].place or at,
@@ -74,7 +88,31 @@ class Nonfinite(Check):
             remedy = (
                 f"{cure} If that is not it: {remedy[0].lower()}{remedy[1:]}" if cause[1].name == "unguarded" else cure
             )
-        yield self.finding(what, remedy, at, layers=layers, steps=when, first_step=when[0], bad_steps=len(when))
+        evidence = {"origin": origin, "first_step": when[0], "bad_steps": len(when)}
+        return self.finding(what, remedy, at, layers=layers, steps=when, **evidence)
+
+
+def _by_origin(run: RunData, when: list[int], incidents: list[dict[str, Any]]) -> dict[str, list[int]]:
+    """Once a bad step has been applied, those after it are its doing, until the run has been seen to be well again."""
+    inputs, losses, kinds = _nan_inputs(run), set(_bad_losses(run)), {each["step"]: each["kind"] for each in incidents}
+    actions = {each["step"]: each.get("action", "skip") for each in incidents}
+    steps, values, _ = run.gradients.history
+    good = np.setdiff1d(steps[np.isfinite(values)], when)
+    groups: dict[str, list[int]] = {}
+    origin, action = "", "report"
+    for last, step in zip([-1, *when], when, strict=False):
+        action = actions.get(last, action)  # the guard records only the first of many in a row
+        if not origin or action != "report" or good.searchsorted(last) < good.searchsorted(step):
+            where = _ORIGINS.get(kinds.get(step, ""), "forward" if step in losses else "backward")
+            origin = "input" if step in inputs else where
+        groups.setdefault(origin, []).append(step)
+    return groups
+
+
+def _nan_inputs(run: RunData) -> set[int]:
+    told = (note.get("nan_inputs", ()) for _, note in run.gradients.run.notes(tags.HISTORY, replaced=False))
+    seen = {each.step for each in run.of_all("inputs").all("rms") if math.isnan(each.value)}
+    return seen.union(*told)
 
 
 def _operation(run: RunData, step: int, subject: str) -> tuple[str, Record] | None:
@@ -157,6 +195,9 @@ def _origin(run: RunData, step: int, incident: dict[str, Any] | None) -> tuple[s
         return "The weights have", weights, f"It began before step {step}, where {listed(weights)} had it already."
     if inputs := spoiled("inputs", "rms")[:1]:
         return "The loss has", inputs, f"It was already in the input of {listed(inputs)}."
+    if step in _nan_inputs(run):
+        first = run.of_all("inputs").layers[:1]
+        return "The loss has", first, "It was already in the batch."
     # If the loss has it, so does every gradient, and none of them is to blame.
     if kind == "nonfinite_loss" or step in _bad_losses(run) or not math.isfinite(_by_step(run, tags.LOSS).get(step, 0)):
         if outputs := spoiled("outputs", "size")[:1]:

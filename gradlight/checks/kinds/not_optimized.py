@@ -3,7 +3,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradlight.checks.base import Check
@@ -53,7 +53,8 @@ class NotOptimized(Check):
 
     kind, order, certain, needs, single = "not_optimized", 10, True, ("optimizer",), True
     explains = ("slow_updates", "no_update")
-    shows = (("checkup:not_optimized", "without_optimizer"),)
+    shows = (("checkup:parameters", "grad_norm"), ("checkup:parameters", "update_ratio"))
+    _last_marks: Mapping[str, float] = {}
 
     def begin_update(self, step: CheckStep) -> None:
         self._before = _versions_without_optimizer(step, list(step.model.parameters()))
@@ -65,6 +66,8 @@ class NotOptimized(Check):
         for name, (how, tensor, place) in self._loose.items():
             step.summarize("values", [(name, _some(tensor))])
             _mark(step, name, tensor)
+            if tensor.is_leaf and tensor.grad is not None:
+                step.summarize("loose gradients", [(name, tensor.grad)])
             step.keep("loose", (name, how, tuple(tensor.shape), place))
         self._loose = {}
 
@@ -76,6 +79,18 @@ class NotOptimized(Check):
                 how != "outside" or is_as_drawn(values[name], shape) or (len(shape) < 2 and not values[name].std)
             ):
                 merged.record("loose", how, layer=name, at=place)
+        self._record_numbers(merged)
+
+    def _record_numbers(self, merged: Merged) -> None:
+        """As the probe of the parameters does for those that have an optimizer."""
+        from gradlight.signals.base import norms
+
+        loose = merged.table("loose gradients", 0).only(each.layer for each in merged.recorded("loose"))
+        grads = norms(merged.sample.table("stray")) | norms(loose)
+        before, self._last_marks = self._last_marks, {each.layer: each.value for each in merged.recorded("mark")}
+        has_moved = any(before.get(name, mark) != mark for name, mark in self._last_marks.items())
+        updates = {} if has_moved else dict.fromkeys(grads, 0)
+        merged.record_layers(grad_norm=grads, update_norm=updates, update_ratio=updates)
 
     def on_step(self, step: CheckStep, optimizer: Optimizer) -> None:
         own = list(step.model.parameters())

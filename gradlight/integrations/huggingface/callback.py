@@ -15,12 +15,15 @@ from gradlight.integrations.huggingface._compat import TrainerCallback, checkpoi
 from gradlight.integrations.huggingface.loop import TrainerLoop
 from gradlight.integrations.kinds import is_a
 from gradlight.integrations.plain.watch import EVERY_N_STEPS, Watch, checked_options, checked_policy
+from gradlight.integrations.trackers import Tracker, active
 from gradlight.model.living import variables_of
 from gradlight.model.patching import wrapped
 from gradlight.monitor.options import monitor_options
 from gradlight.monitor.step_record import StepRecord
 
 log = logging.getLogger(__name__)
+
+_TRACKERS = {"wandb": "WandbCallback", "mlflow": "MLflowCallback"}
 
 
 class TransformersCallback(TrainerCallback):
@@ -73,10 +76,17 @@ class TransformersCallback(TrainerCallback):
         if self._checkpoints != args.output_dir:  # a search may run each trial with a copy of this callback
             logdir = f"{logdir}/trial_{os.path.basename(self._checkpoints).removeprefix('run-')}"
         self._loop, self.stop_reason = TrainerLoop(trainer, logdir), None
-        self._run = run = Watch(self._loop, self._options, self._policy, int(state.logging_steps) or EVERY_N_STEPS)
+        every = int(state.logging_steps) or EVERY_N_STEPS
+        self._run = run = Watch(self._loop, self._options, self._policy, every, self._trackers_of(trainer))
         # No callback is told of a batch, or of an exception.
         self._patches.enter_context(wrapped(trainer, "training_step", functools.partial(_name_batch, run)))
         self._patches.enter_context(wrapped(trainer, outermost_step_method(trainer), self._close_on_error))
+
+    def _trackers_of(self, trainer: Any) -> list[Tracker]:
+        """Those that the Trainer reports to. Its callbacks for them have begun their runs by now."""
+        callbacks = trainer.callback_handler.callbacks
+        named = (name for name, kind in _TRACKERS.items() if any(is_a(each, kind) for each in callbacks))
+        return list(filter(None, map(active, named)))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._run is None or self._loop is None:

@@ -113,10 +113,15 @@ class EngineCallback(Returning, Callback):
         try:
             if engine := self._driven:
                 engine.close(failed, error)
+            if self._engine:
+                self._after_close(self._engine)
         finally:
             self._keep_results()
             self._patches.close()
             self._engine, self._client, self._drives = None, None, False
+
+    def _after_close(self, engine: Engine) -> None:
+        """The run's events are all written."""
 
     def _keep_results(self) -> None:
         """Copies from the client what users read after the fit."""

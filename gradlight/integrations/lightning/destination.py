@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger
 from gradlight.guard.options import absolute
 from gradlight.integrations.kinds import is_a
 from gradlight.integrations.lightning._compat import logs_hyperparameters
+from gradlight.integrations.trackers import Mlflow, Tracker, Wandb
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,18 @@ def other_loggers(trainer: pl.Trainer) -> list[Logger]:
     """The loggers that take scalars through `log_metrics`."""
     others = [logger for logger in trainer.loggers if not is_a(logger, "TensorBoardLogger", "DummyLogger")]
     return others if trainer.is_global_zero else []
+
+
+def trackers_of(trainer: pl.Trainer) -> list[Tracker]:
+    trackers: list[Tracker] = []
+    loggers: list[Any] = other_loggers(trainer)
+    for logger in loggers:
+        with contextlib.suppress(Exception):  # one that cannot begin its run has said so at its first scalars
+            if is_a(logger, "WandbLogger"):
+                trackers.append(Wandb(logger.experiment))
+            elif is_a(logger, "MLFlowLogger"):
+                trackers.append(Mlflow(logger.experiment, logger.run_id))
+    return trackers
 
 
 def hyperparameters(trainer: pl.Trainer) -> dict[str, Any]:

@@ -8,11 +8,14 @@ import torch
 
 from gradlight.checks.base import Check
 from gradlight.checks.finding import Finding
+from gradlight.engine.engine import Engine
 from gradlight.events import tags
 from gradlight.integrations.kinds import is_a
 from gradlight.integrations.lightning.callback import EngineCallback
-from gradlight.integrations.lightning.destination import other_loggers
-from gradlight.integrations.lightning.mlflow_names import MlflowNames
+from gradlight.integrations.lightning.destination import other_loggers, trackers_of
+from gradlight.integrations.lightning.loop import LightningLoop
+from gradlight.integrations.mlflow_names import MlflowNames
+from gradlight.integrations.trackers import Trackers
 from gradlight.monitor.monitor import Monitor
 from gradlight.monitor.options import monitor_options
 from gradlight.monitor.step_record import StepRecord
@@ -125,6 +128,10 @@ class GradientMonitor(EngineCallback):
         self._last, self._findings = self.latest, self.findings
         if self._client:
             self.stop_reason = self._client.reactions.stop_reason
+
+    def _after_close(self, engine: Engine) -> None:
+        if isinstance(engine.loop, LightningLoop) and not self._logdir:
+            Trackers(trackers_of(engine.loop.trainer)).finish(engine)
 
 
 class _ToLightning:

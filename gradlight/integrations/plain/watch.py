@@ -21,13 +21,15 @@ from gradlight.guard.incident import Incident
 from gradlight.guard.memory import Memory
 from gradlight.guard.options import Policy, guard_policy
 from gradlight.integrations.plain.loop import GuardStop, PlainLoop
-from gradlight.model._compat import in_backward, in_function_forward
+from gradlight.integrations.trackers import Tracker, Trackers, active
+from gradlight.model._compat import allow_for_a_hook, in_backward, in_function_forward
 from gradlight.model.hooks import ModuleHook
 from gradlight.model.living import variables_of
 from gradlight.model.names import has_forward
 from gradlight.monitor.monitor import Monitor
 from gradlight.monitor.options import Options, monitor_options
 from gradlight.monitor.step_record import StepRecord
+from gradlight.reports.report import Report
 
 EVERY_N_STEPS = 50
 
@@ -39,6 +41,8 @@ def watch(
     scaler: torch.amp.GradScaler | None = None,
     guard: bool | Mapping[str, Any] = False,
     step: int | None = None,
+    *,
+    to: str | Sequence[str] = (),
     **options: Any,
 ) -> "Watch":
     """Monitors the loop that follows, until the `with` block ends or `close` is called. Every rank must call it.
@@ -51,10 +55,16 @@ def watch(
             it raises a RuntimeError when the guard stops the run.
         step: how many updates were done before, in a run that is resumed. By default it goes on from this process's
             last watch of the same model in the same folder, or else begins at 0.
+        to: `wandb` or `mlflow`. That tracker's active run gets the overview curves, the findings and the report's page.
         **options: `GradientMonitor`'s. `every_n_steps` defaults to 50.
     """
     policy, checked = checked_policy(guard), checked_options(monitor_options, "gl.watch", options)
-    return Watch(PlainLoop(model, optimizer, logdir, scaler, step), checked, policy)
+    named = {name: active(name) for name in ([to] if isinstance(to, str) else to or ())}
+    loop = PlainLoop(model, optimizer, logdir, scaler, step)
+    for name in (name for name, tracker in named.items() if tracker is None and loop.layout.rank == 0):
+        start = "wandb.init()" if name == "wandb" else "mlflow.start_run()"
+        raise ValueError(f"to={name!r} needs an active run. Call {start} first.")
+    return Watch(loop, checked, policy, trackers=list(filter(None, named.values())))
 
 
 def checked_options(function: Any, owner: str, given: Mapping[str, Any]) -> Any:
@@ -73,18 +83,27 @@ def checked_policy(guard: bool | Mapping[str, Any]) -> Policy | None:
 
 
 class Watch:
-    """A loop that is being watched."""
+    """A loop that is being watched. It stands for its folder in `gl.report`, `gl.read` and `gl.findings`."""
 
-    def __init__(self, loop: PlainLoop, options: Options, policy: Policy | None, every: int = EVERY_N_STEPS) -> None:
+    def __init__(
+        self,
+        loop: PlainLoop,
+        options: Options,
+        policy: Policy | None,
+        every: int = EVERY_N_STEPS,
+        trackers: Sequence[Tracker] = (),
+    ) -> None:
         self._loop, self._engine, self._hooks = loop, Engine(loop), contextlib.ExitStack()
         self._names_batches = self._closed = False
         self._first_called: nn.Module | None = None
-        self._monitor = Monitor(self._engine, options, every)
+        self._trackers = Trackers(trackers if loop.layout.rank == 0 else ())
+        self._monitor = Monitor(self._engine, options, every, self._trackers.log_curves if self._trackers else None)
         self._guard = (
             Guard(self._engine, policy, Memory(incidents=loop.incidents)) if policy and loop.lone_rank is None else None
         )
         self._engine.clients.append(_ScalerCheck(self._engine))
         for module in _outermost(loop.model):
+            allow_for_a_hook()
             self._hooks.enter_context(ModuleHook(module, functools.partial(self._before_forward, module), before=True))
         atexit.register(self._close, failed=True)
         self._engine.begin_update()
@@ -138,6 +157,22 @@ class Watch:
         """Flushes the file, and removes every hook and thread."""
         self._close(failed=False)
 
+    def __fspath__(self) -> str:
+        if not self._closed:
+            self._monitor.drain()
+            self._engine.events.flush()
+        return self._loop.event_folders()[0]
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str] | None:
+        """A notebook shows its report."""
+        if not (self._engine.updates and self._engine.events.was_written):
+            return None
+        report = Report(self)
+        return {"text/html": report._repr_html_(), "text/plain": str(report)}
+
+    def _repr_html_(self) -> str | None:
+        return (self._repr_mimebundle_() or {}).get("text/html")
+
     def __enter__(self) -> "Watch":
         return self
 
@@ -156,6 +191,7 @@ class Watch:
                 self._engine.close(failed, error)
             finally:
                 self._loop.x_axis.note_end(self._engine.updates)
+            self._trackers.finish(self._engine)
 
     def _doubt_of_weights(self, is_last: bool) -> str | None:
         """Collective. Without a guard they are not looked at."""

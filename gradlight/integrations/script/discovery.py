@@ -15,6 +15,7 @@ from gradlight.model.living import frames, living, variables_of
 from gradlight.model.names import unwrapped
 
 Value = TypeVar("Value")
+_LARGEST_CONTAINER = 1000
 _NO_NAMES = ("self", "module", "_")
 
 
@@ -67,20 +68,31 @@ def _owners(modules: list[nn.Module], held: list[int]) -> list[nn.Module]:
     return chosen
 
 
-def _variables() -> dict[int, str]:
-    """For each object's id, the name of the innermost variable that refers to it."""
+def _variables(wanted: set[int]) -> dict[int, str]:
+    """By id: an object's place in a list of the wanted ones, or else the innermost variable that refers to it."""
     variables: dict[int, str] = {}
+    members: dict[int, str] = {}
     for frame in frames():
         if not frame.f_globals.get("__name__", "").startswith(("gradlight.", "torch.")):
             for name, value in (*variables_of(frame).items(), *frame.f_globals.items()):
                 if name not in _NO_NAMES:
                     variables.setdefault(id(value), name)
-    return variables
+                    members = _members(name, value, wanted) | members
+    return variables | members
+
+
+def _members(name: str, container: Any, wanted: set[int]) -> dict[int, str]:
+    """Those of a list or a dict that holds several of the wanted objects. A loop's variable has each in turn."""
+    if type(container) not in (list, tuple, dict) or len(container) > _LARGEST_CONTAINER:
+        return {}
+    items = list(container.items() if isinstance(container, dict) else enumerate(container))
+    found = {id(each): f"{name}[{key}]".replace(".", "_") for key, each in items if id(each) in wanted}
+    return found if len(found) > 1 else {}
 
 
 def _named(values: list[Value]) -> dict[str, Value]:
     """Under the names of variables that refer to them, or else of their classes."""
-    variables = _variables()
+    variables = _variables(set(map(id, values)))
     named: dict[str, Value] = {}
     for each in values:
         inner = unwrapped(each) if isinstance(each, nn.Module) else each

@@ -39,6 +39,9 @@ def under_transformers(trainer: Any, request: Request) -> Iterator[None]:
     from gradlight.integrations.huggingface.callback import TransformersCallback
 
     class Added(TransformersCallback):
+        def _trackers_of(self, trainer: Any) -> list[Any]:
+            return []  # `gradlight run` keeps out of the script's own logs
+
         def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
             try:
                 super().on_train_begin(*args, **kwargs)

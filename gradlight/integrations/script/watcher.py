@@ -54,7 +54,7 @@ class ScriptWatcher:
         if loop := self._loop:
             with self._or_unwatched():
                 loop.close(error)
-        if reason := self.why_nothing_was_watched():
+        if not error and (reason := self.why_nothing_was_watched()):  # or the script's own error is why
             say(reason)
 
     def why_nothing_was_watched(self) -> str | None:

@@ -1,8 +1,10 @@
-// Keeps the view in TensorBoard's URL. Its fragment is `#TAB&KEY=VALUE&...`, and other tabs leave unknown keys alone.
+// The page's place inside TensorBoard, whose theme it follows.
+// The view is kept in TensorBoard's URL. Its fragment is `#TAB&KEY=VALUE&...`, and other tabs leave unknown keys alone.
 
 const PREFIX = "gl.";
-// `step` is the chosen step, or FIRST-LAST for the one of those where the layer peaks. `from` and `to` are the zoom.
-const KEYS = ["run", "versus", "view", "statistic", "colour", "filter", "layer", "step", "from", "to", "open"];
+// `step` is the chosen step, or FIRST-LAST for the one of those where the layer peaks. That is in the first run, unless
+// `peak` is "versus". `from` and `to` are the zoom.
+const KEYS = ["run", "versus", "view", "statistic", "colour", "filter", "layer", "step", "peak", "from", "to", "open"];
 const PATTERNS = { step: /^\d+(-\d+)?$/, from: /^\d+$/, to: /^\d+$/, colour: /^(relative|ratio)$/ };
 const host = window.parent;
 
@@ -25,3 +27,12 @@ export function writeAddress(state, { replace }) {
 
 // Back, Forward, or a link pasted into the address bar.
 export const onAddress = (listener) => host.addEventListener("popstate", listener);
+
+export function onTheme(listener) {
+  const tell = () => listener(host.document.body.classList.contains("dark-mode"));
+  new MutationObserver(tell).observe(host.document.body, { attributeFilter: ["class"] });
+  tell();
+}
+
+export const loadStyle = () =>
+  new Promise((onload) => document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href: "./style.css", onload })));

@@ -38,9 +38,9 @@ export function drawGrid(context, { x, y, width, height }, axis, labelled = true
   }
 }
 
-// A value that is not finite is a pink line from top to bottom.
-export function drawCurve(context, { x, y, width, height }, axis, values, inkName) {
-  const across = (i) => x + ((i + 0.5) / values.length) * width;
+// `places` has each value's distance from the left. One that is not finite is a pink line from top to bottom.
+export function drawCurve(context, { x, y, height }, axis, places, values, inkName) {
+  const across = (i) => x + places[i];
   let joined = false;
   context.beginPath();
   values.forEach((value, i) => {
@@ -57,10 +57,16 @@ export function drawCurve(context, { x, y, width, height }, axis, values, inkNam
   context.stroke();
 }
 
-// The first is drawn last, so that it lies on top.
-function drawCurves(context, area, axis, series) {
-  for (let index = series.length - 1; index >= 0; index--) drawCurve(context, area, axis, series[index], ink(index));
+// Each value stands at the middle of its column's steps, and a line marks `step`. The first series lies on top.
+function drawCurves(context, area, axis, series, { firsts, lasts, step }) {
+  const [start, end] = stepsShown({ firsts, lasts, step });
+  const place = (at) => (end > start ? (at - start) / (end - start) : 0.5) * area.width;
+  const places = firsts.map((first, column) => place((first + lasts[column]) / 2));
+  if (step !== undefined) box(context, "muted", area.x + place(step) - 0.5, area.y, 1, area.height);
+  for (let index = series.length - 1; index >= 0; index--) drawCurve(context, area, axis, places, series[index], ink(index));
 }
+
+const stepsShown = ({ firsts, lasts, step }) => [Math.min(firsts[0], step ?? Infinity), Math.max(lasts.at(-1), step ?? 0)];
 
 export function key(name, index) {
   const node = element("span", { className: "key" }, name);
@@ -77,18 +83,20 @@ function figure(caption, width, ends, draw) {
   return element("figure", {}, element("figcaption", {}, ...caption), canvas);
 }
 
-export function curves(title, names, series, steps, width) {
+// `columns` has the `firsts` and `lasts` of their steps, and perhaps a `step` to mark.
+export function curves(title, names, series, columns, width) {
   const keys = names.length > 1 && names.length <= INKS ? names.map(key) : [];
-  return figure([title, ...keys], width, [`step ${steps[0]}`, `${steps.at(-1)}`], (context, area) => {
+  const [start, end] = stepsShown(columns);
+  return figure([title, ...keys], width, [`step ${start}`, `${end}`], (context, area) => {
     const axis = axisFor(series);
     drawGrid(context, area, axis);
-    drawCurves(context, area, axis, series);
+    drawCurves(context, area, axis, series, columns);
   });
 }
 
-export function sparkline(series, width) {
+export function sparkline(series, columns, width) {
   const canvas = element("canvas");
-  drawCurves(surface(canvas, width, 18), { x: 1, y: 2, width: width - 2, height: 14 }, axisFor(series), series);
+  drawCurves(surface(canvas, width, 18), { x: 1, y: 2, width: width - 2, height: 14 }, axisFor(series), series, columns);
   return canvas;
 }
 

@@ -2,7 +2,7 @@
 
 import { element, fill, words } from "./util.js";
 
-const VIEW_NAMES = { params: "parameters", act: "activations", input: "inputs", adam: "Adam's state", term: "loss terms" };
+const VIEW_NAMES = { params: "parameters", act: "activations", input: "inputs", adam: "Adam's state", term: "loss terms", "checkup:parameters": "updates" };
 const CHECKUP = "checkup:";
 const ROW_NOUNS = { params: "parameter", blocks: "block", taps: "tap", replicas: "replica" };
 

@@ -3,7 +3,11 @@
 import { count, element, format, note, section, words } from "./util.js";
 
 // These name the card that is open, in the URL.
-export const findingId = ({ kind, layers }) => [kind, ...layers.slice(0, 1)].join(":");
+const nameOf = ({ kind, layers }) => [kind, ...layers.slice(0, 1)].join(":");
+export function findingId(finding, findings) {
+  const place = findings.filter((each) => nameOf(each) === nameOf(finding)).indexOf(finding);
+  return nameOf(finding) + (place ? `:${place + 1}` : "");
+}
 const incidentId = ({ kind, step }) => `${kind}@${step}`;
 
 // A click on a closed card opens it, and shows its place on the map. An open card's text can be selected.
@@ -23,16 +27,20 @@ function card({ id, title, subject, place, className = "" }, { open, show }, ...
 const remedy = (title, ...content) => element("p", { className: "remedy" }, element("b", {}, title), " ", ...content);
 
 function numbers(evidence) {
-  const rows = Object.entries(evidence).filter(([, value]) => typeof value === "number");
-  const shown = (value) => (Number.isSafeInteger(value) ? String(value) : format(value));
+  const isPlain = (value) => value !== null && typeof value !== "object";
+  const rows = Object.entries(evidence).filter(([, value]) => isPlain(value) || (value?.length && value.flat().every(isPlain)));
+  const shown = (value) => {
+    if (!Array.isArray(value)) return typeof value === "number" && !Number.isSafeInteger(value) ? format(value) : String(value);
+    return `[${value.slice(0, 8).map(shown).join(", ")}${value.length > 8 ? ", …" : ""}]`;
+  };
   const pairs = rows.map(([name, value]) => element("span", {}, `${words(name)} `, element("b", {}, shown(value))));
   return pairs.length > 0 && element("p", { className: "numbers" }, ...pairs);
 }
 
-function findingCard(finding, cards) {
+function findingCard(finding, findings, cards) {
   const { kind, layers, message, evidence, certain, place, file, line, code } = finding;
   return card(
-    { id: findingId(finding), title: words(kind), subject: layers[0] ?? "", place },
+    { id: findingId(finding, findings), title: words(kind), subject: layers[0] ?? "", place },
     cards,
     note(message.slice(0, message.length - finding.remedy.length), "what"),
     file && element("p", { className: "source" }, `${file}:${line}`, element("code", {}, code)),
@@ -71,12 +79,16 @@ function coverage({ checked, not_checked }) {
     note(`Not checked: ${kinds.map(([kind]) => words(kind)).join(", ")}, because ${reason}.`),
   );
   const summary = element("summary", { id: "checked-kinds" }, `Checked for ${count(checked.length, "kind")} of fault`);
-  return [checked.length > 0 && element("details", { id: "checked" }, summary, note(checked.map(words).join(", "))), ...gaps];
+  const unchecked = element("summary", {}, `${Object.keys(not_checked).length} not checked`);
+  return [
+    checked.length > 0 && element("details", { id: "checked" }, summary, note(checked.map(words).join(", "))),
+    gaps.length > 0 && element("details", { id: "unchecked" }, unchecked, ...gaps),
+  ];
 }
 
-export function differencePanel({ same, step, layer, cause, message, place }, [a, b], cards) {
+export function differencePanel({ same, step, layer, cause, message, caveat, place }, [a, b], cards) {
   const letters = note(`A is ${a}, and B is ${b}.`);
-  if (!place) return section("difference", "First difference", note(message, same ? "good" : "note"), letters);
+  if (!place) return section("difference", "First difference", note(message, same && !caveat ? "good" : "note"), caveat ? note(caveat) : null, letters);
   const entry = {
     id: "difference",
     title: `step ${step}${cause ? `: ${cause}` : ""}`,
@@ -90,7 +102,7 @@ export function differencePanel({ same, step, layer, cause, message, place }, [a
 // `cards` has the id of the `open` card, and `show`, which takes the choices that show a card's place.
 export function findingsPanels(overview, title, cards) {
   const { findings, incidents, damage, withdrawn } = overview;
-  const found = findings.length ? findings.map((finding) => findingCard(finding, cards)) : [verdict(overview)];
+  const found = findings.length ? findings.map((finding) => findingCard(finding, findings, cards)) : [verdict(overview)];
   return [
     section("findings", title, ...found, ...[...withdrawn, ...damage].map((sentence) => note(sentence)), ...coverage(overview)),
     incidents.length > 0 &&

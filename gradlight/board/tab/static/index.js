@@ -1,6 +1,6 @@
 // The Gradlight tab: the user's choices, and keeping the page true to them and to the runs.
 
-import { onAddress, readAddress, writeAddress } from "./address.js";
+import { loadStyle, onAddress, onTheme, readAddress, writeAddress } from "./address.js";
 import { Controls, rowNoun } from "./controls.js";
 import { layerPanel, replicasPanel } from "./details.js";
 import { differencePanel, findingId, findingsPanels } from "./findings.js";
@@ -92,6 +92,7 @@ function draw() {
 // Returns the legend.
 function drawMap(colour) {
   const { runs, overview, map, flow, step, difference, loading } = loaded;
+  page.meaning.textContent = (flow && map.meaning) || "";
   if (!flow) {
     page.viewer.say(noMap(loaded, listing?.logdir, problem));
     page.status.textContent = "";
@@ -102,7 +103,7 @@ function drawMap(colour) {
     painted = { map, colour, theme, ...paint(map, colour) };
   const { findings, incidents } = overview;
   const { open, from, to } = loaded.state;
-  const lasting = findings.find((finding) => findingId(finding) === open && !finding.episode && finding.steps.length);
+  const lasting = findings.find((finding) => findingId(finding, findings) === open && !finding.episode && finding.steps.length);
   page.viewer.draw(map, painted.images, {
     runs,
     flow,
@@ -129,7 +130,7 @@ function drawPanels(inputs) {
     ...(overview ? findingsPanels(overview, runs[1] ? `Findings in ${runs[0]}` : "Findings", cards) : []),
   ]);
   const width = page.details.clientWidth - 32;
-  const shown = { runs, step, sampled: flow?.step !== null, width, choose, statistic: map?.statistic, asked: loaded.state.layer };
+  const shown = { runs, step, until: flow?.until, width, choose, statistic: map?.statistic, asked: loaded.state.layer };
   fill(page.details, [...inputs, width], () => (flow ? [layerPanel(layer, shown), replicasPanel(map, width)] : []));
   const open = page.causes.querySelector(".open");
   if (open && cards.open !== scrolledTo) {
@@ -140,7 +141,7 @@ function drawPanels(inputs) {
 }
 
 function reveal(place) {
-  choose({ ...place, filter: null, colour: state.colour === "relative" ? null : state.colour });
+  choose({ ...place, peak: null, filter: null, colour: state.colour === "relative" ? null : state.colour });
   page.viewer.node.scrollIntoView({ block: "nearest" }); // in a narrow window, the cards stand below the map
 }
 
@@ -150,25 +151,19 @@ function build() {
   [page.causes, page.details] = [element("div", { className: "causes" }), element("div", { className: "details" })];
   [page.problem, page.empty] = [element("div", { id: "problem", role: "alert", hidden: true }), element("div")];
   const footer = element("footer", {}, page.legend, page.status);
-  const main = element("main", {}, page.controls.node, page.viewer.node, footer);
+  page.meaning = element("div", { id: "meaning" });
+  const main = element("main", {}, page.controls.node, page.viewer.node, page.meaning, footer);
   page.app = element("div", { id: "app", hidden: true }, main, element("aside", {}, page.causes, page.details));
   document.body.replaceChildren(page.problem, page.empty, page.app);
 }
 
-function followTheme() {
-  const host = window.parent.document.body;
-  const apply = () => {
-    document.body.classList.toggle("dark", host.classList.contains("dark-mode"));
-    draw();
-  };
-  new MutationObserver(apply).observe(host, { attributeFilter: ["class"] });
-  apply();
-}
-
 export async function render() {
-  await new Promise((onload) => document.head.append(element("link", { rel: "stylesheet", href: "./style.css", onload })));
+  await loadStyle();
   build();
-  followTheme();
+  onTheme((isDark) => {
+    document.body.classList.toggle("dark", isDark);
+    draw();
+  });
   onAddress(() => {
     Object.assign(state, readAddress());
     [lastSeries, poll] = [null, Date.now()];

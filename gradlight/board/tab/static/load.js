@@ -1,13 +1,16 @@
 // Fetches all that the page shows for the user's choices. Answers whose questions have not changed are reused.
 
-import { ask, floats } from "./server.js";
+import { ask } from "./server.js";
+import { floats } from "./util.js";
 
 const decoded = new WeakMap();
 
 function decodeMap(answer, runs) {
   if (!decoded.has(answer)) {
     const strips = Object.entries(answer.strips).map(([name, values]) => [name, floats(values, runs)]);
-    decoded.set(answer, { ...answer, values: floats(answer.values, runs), strips });
+    const losses = answer.losses.map(({ steps, values }) => ({ steps, values: floats(values)[0] }));
+    const ratios = answer.ratios && { values: floats(answer.ratios.values)[0], steps: floats(answer.ratios.steps, 3) };
+    decoded.set(answer, { ...answer, values: floats(answer.values, runs), strips, losses, ratios });
   }
   return decoded.get(answer);
 }
@@ -24,13 +27,14 @@ export async function load(state, known, poll, columns) {
   if (runs.length > 1 && !loaded.loading) loaded.difference = await ask("difference", { run: runs[0], versus: runs[1], poll });
   if (!Object.keys(loaded.overview.views).length) return loaded;
 
-  const { view, statistic, filter, from, to, layer: name } = state;
+  const { view, statistic, filter, from, to, peak, layer: name } = state;
+  const colour = state.colour === "ratio" ? "ratio" : null;
   const query = { run: runs[0], versus: runs[1], revision, view, statistic, filter };
-  const map = (loaded.map = decodeMap(await ask("heat_map", { ...query, from, to, columns }), runs.length));
+  const map = (loaded.map = decodeMap(await ask("heat_map", { ...query, from, to, columns, colour }), runs.length));
   if (!map.names.length || !map.steps) return loaded;
 
   const steps = state.step?.split("-").map(Number) ?? [map.lasts.at(-1)];
-  const flow = await ask("flow", { ...query, name, from: steps[0], to: steps.at(-1) });
+  const flow = await ask("flow", { ...query, name, peak, from: steps[0], to: steps.at(-1) });
   Object.assign(loaded, { flow: { ...flow, values: floats(flow.values, runs.length) }, step: flow.step ?? steps[0] });
   if (flow.layer !== null) loaded.layer = await ask("layer", { ...query, name, from, to, step: loaded.step, columns: 150 });
   return loaded;

@@ -1,5 +1,6 @@
 // The heat map of layer by step, with the whole model's curves above it and the flow along depth beside it.
 
+import { StepAxis } from "./axis.js";
 import { badge, box, colour, label, surface } from "./canvas.js";
 import { axisFor, drawCurve, drawGrid, ink } from "./charts.js";
 import { shortened } from "./names.js";
@@ -30,11 +31,13 @@ export class HeatMap {
     this.context = surface(canvas, width, this.bottom + BOTTOM);
     const room = sides(width);
     const measure = (text) => this.context.measureText(text).width;
-    this.labels = shortened(data.names, (text) => measure(text) <= room.labels - MARGIN - 4);
+    this.labels = shortened(data.labels ?? data.names, (text) => measure(text) <= room.labels - MARGIN - 4);
     const longest = this.labels.reduce((a, b) => (b.length > a.length ? b : a));
     this.left = Math.round(clamp(measure(longest) + MARGIN + 10, 120, room.labels));
     this.paneWidth = Math.floor((width - this.left - room.flow - 4) / images.length) - (room.flow || images.length > 1 ? GAP : 0);
     this.panes = images.map((_, pane) => this.left + pane * (this.paneWidth + GAP));
+    const ends = data.losses.flatMap(({ steps }) => [...steps.slice(0, 1), ...steps.slice(-1)]);
+    this.axis = new StepAxis(data, this.paneWidth, ends);
     this.drawLabels();
     this.panes.forEach((x, pane) => {
       this.drawStrips(x, pane);
@@ -47,21 +50,30 @@ export class HeatMap {
   }
 
   down = (row) => this.top + row * this.rowHeight;
-  across = (column) => (column / this.data.firsts.length) * this.paneWidth;
 
-  // A step's place in columns: the middle of its own, or the border between two if it was not sampled.
-  placeOf(step) {
-    const { firsts, lasts } = this.data;
+  // The column that holds a step, or -1 if it was not sampled.
+  columnOf(step) {
+    const column = this.data.lasts.findIndex((last) => last >= step);
+    return this.data.firsts[column] <= step ? column : -1;
+  }
+
+  // A step's distance from the left of a pane, or null outside the zoom.
+  across(step) {
     if (step < this.marks.zoom[0] || step > this.marks.zoom[1]) return null;
-    const column = lasts.findIndex((last) => last >= step);
-    return column < 0 ? lasts.length : column + (firsts[column] <= step ? 0.5 : 0);
+    return this.axis.centres[this.columnOf(step)] ?? this.axis.at(step);
+  }
+
+  // The left and the right edge of its column, which for a step with no column are one.
+  edgesOf(step) {
+    const column = this.columnOf(step);
+    return column < 0 ? [this.axis.at(step), this.axis.at(step)] : this.axis.edges.slice(column, column + 2);
   }
 
   // `row` and `column` are null outside the cells. `nearest` is the closest column of the given pane.
   cellAt(x, y, pane = x >= this.panes[1] ? 1 : 0) {
     const { names, firsts } = this.data;
     const row = Math.floor((y - this.top) / this.rowHeight);
-    const column = Math.floor(((x - this.panes[pane]) / this.paneWidth) * firsts.length);
+    const column = this.axis.columnAt(x - this.panes[pane]);
     const nearest = clamp(column, 0, firsts.length - 1);
     return { x, pane, nearest, row: row >= 0 && row < names.length ? row : null, column: column === nearest ? column : null };
   }
@@ -95,10 +107,14 @@ export class HeatMap {
     }
     this.data.strips.forEach(([name, series], index) => {
       const area = { x, y: this.top - (this.data.strips.length - index - 0.14) * this.strip, width, height: 0.66 * this.strip };
-      const axis = axisFor(series);
+      const lines = name === "loss" ? this.data.losses : series.map((values) => ({ values }));
+      const axis = axisFor(lines.map(({ values }) => values));
       if (!pane) label(context, name, x - 42, area.y + area.height / 2, "right", "text", x - 44);
       drawGrid(context, area, axis, !pane);
-      for (const run of own.toReversed()) drawCurve(context, area, axis, series[run], ink(run));
+      for (const run of own.toReversed()) {
+        const places = lines[run].steps?.map((step) => this.axis.at(step)) ?? this.axis.centres;
+        drawCurve(context, area, axis, places, lines[run].values, ink(run));
+      }
     });
   }
 
@@ -110,7 +126,9 @@ export class HeatMap {
     context.fillStyle = context.createPattern(tile.canvas, "repeat");
     context.fillRect(...area);
     context.imageSmoothingEnabled = false;
-    context.drawImage(image, ...area);
+    const edges = this.axis.edges.map((edge) => Math.round(x + edge));
+    for (let column = 0; column < image.width; column++)
+      context.drawImage(image, column, 0, 1, image.height, edges[column], area[1], edges[column + 1] - edges[column], area[3]);
   }
 
   drawStages(x) {
@@ -130,12 +148,14 @@ export class HeatMap {
     const { context } = this;
     const { firsts, lasts } = this.data;
     const room = context.measureText(String(lasts.at(-1))).width + 12;
-    const tick = this.across(1) > 8 ? 1 : roundUp(Math.max(((lasts.at(-1) - firsts[0]) * 2.2 * room) / this.paneWidth, 1));
-    const stride = tick === 1 ? roundUp(Math.max(room / this.across(1), 1)) : 1;
+    const usual = this.paneWidth / firsts.length;
+    const tick = usual > 8 ? 1 : roundUp(Math.max(((lasts.at(-1) - firsts[0]) * 2.2 * room) / this.paneWidth, 1));
+    const isEven = this.axis.edges.slice(1).every((edge, column) => edge - this.axis.edges[column] < 1.5 * usual);
+    const stride = tick === 1 && isEven ? roundUp(Math.max(room / usual, 1)) : 1;
     let free = -Infinity;
     firsts.forEach((first, column) => {
       const round = Math.floor(lasts[column] / tick) * tick;
-      const at = x + this.across(column + 0.5);
+      const at = x + this.axis.centres[column];
       if (column % stride || (column > 0 && round <= lasts[column - 1]) || at < free) return;
       if (taken && at + room / 2 > taken[0] && at - room / 2 < taken[1]) return;
       box(context, "muted", Math.floor(at), this.bottom, 1, 4);
@@ -154,12 +174,13 @@ export class HeatMap {
     const row = this.data.names.indexOf(this.marks.layer);
     if (row >= 0) outline(x - 1.5, this.down(row) - 1.5, paneWidth + 3, this.rowHeight + 3);
     const { step, flow } = this.marks;
-    const place = step === null ? null : this.placeOf(step);
+    const place = step === null ? null : this.across(step);
     if (place === null) return null;
-    const half = place % 1 ? this.across(0.5) + 2.5 : 0;
-    outline(x + this.across(place) - half, top - 1.5, 2 * half, bottom - top + 3);
+    const [from, to] = this.edgesOf(step);
+    const spare = to > from ? 2.5 : 0;
+    outline(x + from - spare, top - 1.5, to - from + 2 * spare, bottom - top + 3);
     const text = flow?.step === null ? `${step}, not sampled` : String(step);
-    return badge(context, text, x + this.across(place), bottom + 14, "text", [x - 4, x + paneWidth + 4]);
+    return badge(context, text, x + place, bottom + 14, "text", [x - 4, x + paneWidth + 4]);
   }
 
   drawMarks() {
@@ -167,22 +188,22 @@ export class HeatMap {
     const { episodes, layers, span, difference, zoom } = this.marks;
     const { names } = this.data;
     if (span && span[0] <= zoom[1] && span[1] >= zoom[0]) {
-      const [first, last] = span.map((step) => this.placeOf(clamp(step, ...zoom)));
-      box(context, "bad", left + this.across(Math.floor(first)), LANE - 4, this.across(Math.ceil(last) - Math.floor(first)), 3);
+      const [[from], [, to]] = span.map((step) => this.edgesOf(clamp(step, ...zoom)));
+      box(context, "bad", left + from, LANE - 4, Math.max(to - from, 3), 3);
     }
-    for (const place of new Set(episodes.map((step) => this.placeOf(step)))) {
-      if (place !== null) label(context, "▼", left + this.across(place), 9, "center", "bad");
+    for (const place of new Set(episodes.map((step) => this.across(step)))) {
+      if (place !== null) label(context, "▼", left + place, 9, "center", "bad");
     }
     // A block's row is marked if a finding names any of its parts.
     const named = new Set(layers.flatMap((layer) => layer.split(".").map((_, i, path) => path.slice(0, i + 1).join("."))));
     names.forEach((name, row) => named.has(name) && box(context, "bad", left - 8, this.down(row), 3, Math.max(rowHeight, 3)));
-    const place = difference ? this.placeOf(difference.step) : null;
-    if (place === null) return;
+    if (!difference || this.across(difference.step) === null) return;
+    const [place] = this.edgesOf(difference.step);
     const row = names.findIndex(
       (name) => `${difference.layer}.`.startsWith(`${name}.`) || name.startsWith(`${difference.layer}.`),
     );
     for (const x of this.panes) {
-      const at = x + this.across(Math.floor(place));
+      const at = x + place;
       for (let y = LANE + TITLE; y < this.bottom; y += 8) {
         box(context, "page", at - 2, y, 4, 5);
         box(context, "good", at - 1, y, 2, 5);
@@ -190,14 +211,14 @@ export class HeatMap {
       if (row >= 0) box(context, "good", x - 4, this.down(row), 3, Math.max(rowHeight, 3));
     }
     const x = this.panes.at(-1);
-    badge(context, "first difference", x + this.across(Math.floor(place)), 9, "good", [x, x + paneWidth]);
+    badge(context, "first difference", x + place, 9, "good", [x, x + paneWidth]);
   }
 
   drawFlow(x, width) {
     const { context, top, bottom, rowHeight } = this;
-    const { step, values } = this.marks.flow;
+    const { step, until, values } = this.marks.flow;
     label(context, "along depth", x, top - 40);
-    label(context, step === null ? "no sample here" : `at step ${step}`, x, top - 26, "left", "text");
+    label(context, step === null ? "no sample here" : until > step ? `steps ${step}–${until}` : `at step ${step}`, x, top - 26, "left", "text");
     if (step === null) return;
     const axis = axisFor(values, { fromZero: true });
     const ticks = axis.ticks(width / 44);

@@ -14,7 +14,7 @@ const NON_FINITE = [255, 61, 139, 255];
 const ZERO = [12, 12, 14, 255];
 const MISSING = [0, 0, 0, 0]; // the hatching behind the map shows through
 const MOST_DECADES = { log: 12, signed: 3, ratio: 4 };
-const FRACTION = /frac$|^(active|in_eval|not_optimized)$/;
+const FRACTION = /frac$|^(active|in_eval)$/;
 const SIGNED_FRACTION = /^(share|cos)$/;
 const OVER_ZERO = 2 ** 127; // stands for the ratio of a number to zero
 
@@ -98,10 +98,10 @@ function relative(values, columns) {
 }
 
 // An image for each pane of the map, all on one scale. `mode` is "relative", "ratio", or null for the values themselves.
-export function paint({ values, statistic, firsts, names }, mode) {
+export function paint({ values, ratios, statistic, firsts, names }, mode) {
   let panes = values;
   if (mode === "relative") panes = values.map((own) => relative(own, firsts.length));
-  if (mode === "ratio") panes = [values[0].map((value, i) => ratio(value, values[1][i]))];
+  if (mode === "ratio") panes = [ratios.values];
   const scale = mode ? ratioScale(panes) : absoluteScale(panes, statistic);
   const { stops } = scale;
   const ramp = Array.from({ length: 255 }, (_, index) => {

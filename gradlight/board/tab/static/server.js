@@ -16,12 +16,3 @@ export async function ask(question, query, slot = question) {
   }
   return latest.get(slot).answer;
 }
-
-// Numbers come as float32s in base64, those of one run after those of the other. Returns an array for each run.
-export function floats(base64, runs = 1) {
-  const text = atob(base64);
-  const bytes = new Uint8Array(text.length);
-  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  const size = bytes.length / 4 / runs;
-  return Array.from({ length: runs }, (_, run) => new Float32Array(bytes.buffer, 4 * run * size, size));
-}

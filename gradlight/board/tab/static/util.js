@@ -24,6 +24,15 @@ export const section = (id, title, ...content) => element("section", { id }, ele
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
 
+// Numbers come as float32s in base64, those of one run after those of the other. Returns an array for each run.
+export function floats(base64, runs = 1) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  const size = bytes.length / 4 / runs;
+  return Array.from({ length: runs }, (_, run) => new Float32Array(bytes.buffer, 4 * run * size, size));
+}
+
 // In the server's numbers, -Infinity means that nothing was written, and NaN a non-finite gradient.
 export const isMissing = (value) => value === -Infinity;
 export const isNonFinite = (value) => Number.isNaN(value) || value === Infinity;

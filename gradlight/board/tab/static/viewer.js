@@ -2,7 +2,7 @@
 
 import { HeatMap } from "./map.js";
 import { formatRatio, ratio } from "./scale.js";
-import { clamp, element, format } from "./util.js";
+import { clamp, element, format, isMissing } from "./util.js";
 
 const LEAST_DRAG = 6; // pixels
 const MOVES = {
@@ -107,10 +107,13 @@ export class Viewer {
 
   click(event) {
     if (this.dragged || event.detail > 1 || !this.map) return;
-    const { row, column } = this.cellAt(event);
-    const { layer, step } = this.state;
-    this.beforeClick = { layer, step };
-    this.choose({ layer: row === null ? layer : this.map.data.names[row], step: column === null ? step : this.stepsOf(column) });
+    const { row, column, pane } = this.cellAt(event);
+    const { layer, step, peak } = this.state;
+    const { names, firsts, ratios } = this.map.data;
+    this.beforeClick = { layer, step, peak };
+    const ofRatio = row !== null && ratios?.steps[0][row * firsts.length + column];
+    const when = column !== null && { step: ratios && row !== null ? ofRatio : this.stepsOf(column), peak: pane ? "versus" : null };
+    this.choose({ layer: row === null ? layer : names[row], ...when });
   }
 
   // The first click of a double click has chosen a cell, which is taken back.
@@ -125,7 +128,9 @@ export class Viewer {
     if (!this.map || event.ctrlKey || event.metaKey || event.altKey) return;
     const { data, marks } = this.map;
     const row = data.names.indexOf(data.names.includes(this.state.layer) ? this.state.layer : marks.layer);
-    const place = (this.state.step === null ? null : this.map.placeOf(parseInt(this.state.step))) ?? data.firsts.length - 0.5;
+    // In columns: the middle of the chosen step's, or the border between two if it was not sampled.
+    const step = this.state.step === null ? data.lasts.at(-1) : parseInt(this.state.step);
+    const place = data.lasts.filter((last) => last < step).length + (this.map.columnOf(step) < 0 ? 0 : 0.5);
     const within = (column) => clamp(column, 0, data.firsts.length - 1);
     if (Object.hasOwn(MOVES, event.key)) {
       const [down, right] = MOVES[event.key];
@@ -140,22 +145,30 @@ export class Viewer {
     event.preventDefault();
   }
 
+  describe(row, column) {
+    const { firsts, lasts, values, borrowed, ratios, strips, statistic } = this.map.data;
+    const { runs } = this.map.marks;
+    const isOneStep = firsts[column] === lasts[column];
+    const when = isOneStep ? `step ${firsts[column]}` : `peak of steps ${firsts[column]}–${lasts[column]}`;
+    if (row === null) return [when, ...strips.map(([name, series]) => `${name}: ${series.map((each) => format(each[column])).join(" and ")}`)];
+    const cell = row * firsts.length + column;
+    if (ratios) {
+      const [step, ...own] = ratios.steps.map((steps) => steps[cell]);
+      const others = own.flatMap((at, run) => (at === step || isMissing(at) ? [] : [`${runs[run]} is from step ${at}, its nearest`]));
+      return [`step ${step}`, `ratio: ${formatRatio(ratios.values[cell])}`, ...others];
+    }
+    const lent = borrowed.map((steps) => (steps[column] === null ? "" : ` at step ${steps[column]}`));
+    const lines = values.map((cells, run) => `${runs.length > 1 ? runs[run] : statistic}: ${format(cells[cell])}${lent[run]}`);
+    const hasRatio = runs.length > 1 && isOneStep && !lent.join("");
+    return [when, ...lines, ...(hasRatio ? [`ratio: ${formatRatio(ratio(values[0][cell], values[1][cell]))}`] : [])];
+  }
+
   showTip({ row, column }, { clientX, clientY }) {
     this.tip.hidden = row === null && column === null;
     if (this.tip.hidden) return;
-    const { names, firsts, values, strips, statistic } = this.map.data;
-    const { runs } = this.map.marks;
-    const lines = [];
-    if (column !== null) {
-      const steps = this.stepsOf(column);
-      lines.push(steps.includes("-") ? `peak of steps ${steps.replace("-", "–")}` : `step ${steps}`);
-      const own = row === null ? [] : values.map((cells) => cells[row * firsts.length + column]);
-      if (row === null)
-        lines.push(...strips.map(([name, series]) => `${name}: ${series.map((each) => format(each[column])).join(" and ")}`));
-      else lines.push(...own.map((value, run) => `${runs.length > 1 ? runs[run] : statistic}: ${format(value)}`));
-      if (own.length > 1) lines.push(`ratio: ${formatRatio(ratio(...own))}`);
-    }
-    this.tip.replaceChildren(element("b", {}, names[row] ?? ""), ...lines.map((line) => element("div", {}, line)));
+    const { names, labels } = this.map.data;
+    const lines = column === null ? [] : this.describe(row, column);
+    this.tip.replaceChildren(element("b", {}, (labels ?? names)[row] ?? ""), ...lines.map((line) => element("div", {}, line)));
     // Beside the pointer, on whichever side has room.
     const beside = (at, size, room) => `${Math.max(at + 14 + size < room ? at + 14 : at - 14 - size, 4)}px`;
     const { clientWidth, clientHeight } = document.documentElement;
