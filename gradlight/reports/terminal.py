@@ -98,6 +98,7 @@ def show(
     if len(gradients.measured_steps):
         console.print()
         _table(gradients, console, most_rows)
+        console.print()
     _coverage(diagnosis, console, verbose, "gradlight report")
 
 

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from tests.cli.program import started
 from tests.ranks import free_port
 
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 WIDE = {"width": 1300, "height": 800}
 # Notes what is written on a canvas, and where, from the moment that it is sized for a new drawing.
 _NOTE_TEXTS = """

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradlight.board.tab.views import Views, nearest_row
+from gradlight.board.tab.views import NO_LAYER, Views, nearest_row
 from gradlight.checks.base import GRADIENT_NORMS
 from gradlight.checks.finding import Entry
 from gradlight.checks.kinds.nonfinite import Nonfinite
@@ -15,7 +15,15 @@ Shown = Sequence[Sequence[str]]  # views and statistics, the most telling first
 
 
 def of_finding(views: Views, entry: Entry) -> dict[str, Any]:
-    return _place(views, entry.shows, entry.rows or ["(model)"], entry.steps)
+    place = _place(views, entry.shows, entry.rows or [NO_LAYER], entry.steps)
+    if not entry.rows and is_on_the_map(views, entry):  # it is about all rows
+        place["layer"] = place["layer"] or next(iter(views.names(place["view"], place["statistic"])), None)
+    return place
+
+
+def is_on_the_map(views: Views, entry: Entry) -> bool:
+    """If not, all that proves it is in its evidence."""
+    return any(views.has(*each) for each in entry.shows)
 
 
 def of_incident(views: Views, incident: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,9 @@ class Snapshot:
         views, gradients = self.views, self.views.gradients
         diagnosis = self._diagnosis or (diagnose(gradients) if gradients and not self.run.behind else Diagnosis())
         findings = [
-            dataclasses.asdict(each.finding) | {"episode": each.episodic, "place": evidence.of_finding(views, each)}
+            dataclasses.asdict(each.finding)
+            | {"episode": each.episodic, "place": evidence.of_finding(views, each)}
+            | {"mapped": evidence.is_on_the_map(views, each)}
             for each in diagnosis.entries
         ]
         incidents = [

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradlight.checks.judging import stored_kinds
+from gradlight.checks.ledger import stored
 from gradlight.checks.records import Records
 from gradlight.checks.registry import built_in_checks
 from gradlight.events import tags
@@ -46,9 +47,10 @@ class Views:
         gradients = self.gradients
         views = (view for view in gradients.views if view not in VIEWS or len(gradients.steps))
         found = {view: gradients.statistics(view) for view in views}
-        # Of a check-up's records: those that prove a built-in kind, and all the numbers of the user's own.
+        # Of a check-up's records: those that prove a built-in kind or a finding, and all the numbers of the user's own.
         own = ((_CHECKUP + kind, name) for kind in stored_kinds(gradients.run) for name in self._records(kind).names)
-        for view, name in dict.fromkeys([*(each for check in built_in_checks() for each in check.shows), *own]):
+        proofs = [*(check.shows for check in built_in_checks()), *(e.shows for e in stored(gradients.run).values())]
+        for view, name in dict.fromkeys([*((view, name) for shown in proofs for view, name in shown), *own]):
             if view.startswith(_CHECKUP) and self._records(view.removeprefix(_CHECKUP)).has_numbers(name):
                 found.setdefault(view, []).append(name)
         return {view: statistics for view, statistics in found.items() if statistics}

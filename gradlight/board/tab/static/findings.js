@@ -27,18 +27,20 @@ function card({ id, title, subject, place, className = "" }, { open, show }, ...
 const remedy = (title, ...content) => element("p", { className: "remedy" }, element("b", {}, title), " ", ...content);
 
 function numbers(evidence) {
-  const isPlain = (value) => value !== null && typeof value !== "object";
-  const rows = Object.entries(evidence).filter(([, value]) => isPlain(value) || (value?.length && value.flat().every(isPlain)));
+  const rows = Object.entries(evidence).filter(([, value]) => value !== null && value.length !== 0);
   const shown = (value) => {
-    if (!Array.isArray(value)) return typeof value === "number" && !Number.isSafeInteger(value) ? format(value) : String(value);
-    return `[${value.slice(0, 8).map(shown).join(", ")}${value.length > 8 ? ", …" : ""}]`;
+    if (typeof value === "number") return Number.isSafeInteger(value) ? String(value) : format(value);
+    if (value === null || typeof value !== "object") return String(value ?? "unknown");
+    const isList = Array.isArray(value);
+    const parts = isList ? value.map(shown) : Object.entries(value).map(([name, part]) => `${name}: ${shown(part)}`);
+    return `[${parts.slice(0, 8).join(", ")}${parts.length > 8 ? ", …" : ""}]`;
   };
   const pairs = rows.map(([name, value]) => element("span", {}, `${words(name)} `, element("b", {}, shown(value))));
   return pairs.length > 0 && element("p", { className: "numbers" }, ...pairs);
 }
 
 function findingCard(finding, findings, cards) {
-  const { kind, layers, message, evidence, certain, place, file, line, code } = finding;
+  const { kind, layers, message, evidence, certain, mapped, place, file, line, code } = finding;
   return card(
     { id: findingId(finding, findings), title: words(kind), subject: layers[0] ?? "", place },
     cards,
@@ -47,6 +49,7 @@ function findingCard(finding, findings, cards) {
     remedy("Remedy", finding.remedy),
     numbers(evidence),
     note(certain ? "This is a fact about the program." : "This is judged from the measurements.", "basis"),
+    !mapped && note("The numbers above are its proof. The map does not show it.", "basis"),
   );
 }
 
