@@ -73,7 +73,8 @@ def test_stored_checkups_give_the_findings_that_they_gave(run):
     expected = json.loads((RUNS / "findings.json").read_text())[run]
     found = {finding.kind: finding for finding in gl.findings(RUNS / run)}
     for each in expected:
-        assert {key: getattr(found[each["kind"]], key) for key in each} == each
+        now = {key: getattr(found[each["kind"]], key) for key in each}
+        assert now | {"evidence": {name: now["evidence"][name] for name in each["evidence"]}} == each
     assert expected and list(found) == [each["kind"] for each in expected]
 
 

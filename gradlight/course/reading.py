@@ -60,7 +60,7 @@ class DeviceVitals:
             self.stateless,
             self.groups,
             self.comparison.match(of_comparison) if self.comparison and of_comparison else None,
-            bad_inputs=self.inputs is not None and math.isnan(size),
+            bad_inputs=self.inputs is not None and not math.isfinite(size),
         )
 
 

@@ -5,10 +5,14 @@ import logging
 import sys
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradlight.engine.engine import Engine
+from gradlight.engine.safety import strict
 from gradlight.events.text import describe
 from gradlight.integrations.mlflow_names import MlflowNames
 from gradlight.monitor.step_record import StepRecord
@@ -18,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _STEP = "gradlight/step"
 _COLUMNS = ["kind", "message", "file", "line", "code"]
+_MOST_POINTS = 10_000  # that a chart of W&B draws
 
 
 class Tracker(ABC):
@@ -33,27 +38,30 @@ class Tracker(ABC):
 
 
 class Wandb(Tracker):
-    """W&B drops what is logged for an earlier step than its own. So the curves never move that step while the user
-    logs: they join the user's next row, and have an x-axis of their own."""
+    """W&B drops what is logged for an earlier step than its own, so nothing here moves that step. While the run trains,
+    the latest numbers join the user's next row, with an x-axis of their own. The whole curves come with the report."""
 
     name = "W&B"
 
     def __init__(self, run: Any) -> None:
-        self._run, self._rows = run, list[dict[str, float]]()
+        self._run, self._has_axis = run, False
 
     def log_curves(self, step: int, scalars: dict[str, float]) -> None:
-        if not self._rows:
+        if not self._has_axis:
+            self._has_axis = True
             self._run.define_metric("overview/*", step_metric=_STEP)
-        self._rows.append(scalars | {_STEP: step})
-        self._run.log(self._rows[-1], commit=False)
+        self._run.log(scalars | {_STEP: step}, commit=False)
 
     def log_report(self, report: Report) -> None:
         wandb = sys.modules["wandb"]
-        for row in self._rows if self._run.step == 0 else ():  # the user has logged no row
-            self._run.log(row)
         rows = [[getattr(finding, column) for column in _COLUMNS] for finding in report.findings]
-        table, page = wandb.Table(_COLUMNS, rows), wandb.Html(report.html(), inject=False)
-        self._run.log({"gradlight/findings": table, "gradlight/report": page}, commit=False)
+        media = {"findings": wandb.Table(_COLUMNS, rows), "report": wandb.Html(report.html(), inject=False)}
+        for tag, (steps, values) in report.gradients.run.curves("overview/").items():
+            pieces = np.array_split(np.arange(len(steps)), min(len(steps), _MOST_POINTS))
+            peaks = [[int(steps[at]), float(values[at])] for at in (each[values[each].argmax()] for each in pieces)]
+            name = tag.removeprefix("overview/")
+            media[name] = wandb.plot.line(wandb.Table(["step", name], peaks), "step", name, title=tag)
+        self._run.log({f"gradlight/{name}": each for name, each in media.items()}, commit=False)
         self._run.summary["gradlight/verdict"] = "\n".join(map(str, report.findings)) or "No findings."
 
 
@@ -62,12 +70,16 @@ class Mlflow(Tracker):
 
     def __init__(self, client: Any, run_id: str) -> None:
         self._client, self._run, self._names = client, run_id, MlflowNames()
+        self._sending = deque[Any](maxlen=100)
 
     def log_curves(self, step: int, scalars: dict[str, float]) -> None:
         metric, now = sys.modules["mlflow"].entities.Metric, int(time.time() * 1000)
-        self._client.log_batch(self._run, [metric(self._names.of(t, ()), v, now, step) for t, v in scalars.items()])
+        metrics = [metric(self._names.of(tag, ()), value, now, step) for tag, value in scalars.items()]
+        self._sending.append(self._client.log_batch(self._run, metrics, synchronous=False))
 
     def log_report(self, report: Report) -> None:
+        for each in filter(None, self._sending):
+            each.wait()
         findings = list(map(dataclasses.asdict, report.findings))
         self._client.set_tag(self._run, "gradlight.findings", ", ".join(each["kind"] for each in findings) or "none")
         self._client.log_dict(self._run, {"findings": findings}, "gradlight/findings.json")
@@ -107,5 +119,7 @@ class Trackers:
             try:
                 action(tracker)
             except Exception as error:  # each library has errors of its own
+                if strict():
+                    raise
                 self._trackers.remove(tracker)
                 log.warning("gradlight: %s gets nothing more from this run (%s).", tracker.name, describe(error))

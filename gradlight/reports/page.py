@@ -2,6 +2,7 @@
 
 import graphlib
 import html
+import itertools
 import json
 import posixpath
 import re
@@ -20,6 +21,7 @@ _EXPORT = re.compile(r"^export ((?:async )?(?:function|const|class) (\w+))", re.
 _CHOICES = ("run", "versus", "view", "statistic", "colour", "filter", "layer", "step", "peak", "from", "to", "open")
 _MOST_CELLS, _COLUMNS = 40_000, (20, 200)  # of one map
 _MOST_LISTED = 50  # findings, incidents, and the layers and steps of one
+_MOST_CHARACTERS = 3000  # of a text, and of a finding's evidence
 _PAGE = """\
 <!doctype html>
 <html lang="en">
@@ -79,10 +81,11 @@ def _by_importance(views: Views, places: list[dict[str, Any]]) -> list[tuple[str
 def _shortened(overview: dict[str, Any]) -> dict[str, Any]:
     def short(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: short(part) for key, part in value.items()}
+            parts = {key: short(part) for key, part in itertools.islice(value.items(), _MOST_LISTED)}
+            return parts | ({"evidence": {}} if len(_json(parts.get("evidence"))) > _MOST_CHARACTERS else {})
         if isinstance(value, list):  # the last is the end of a finding's steps
             return [short(part) for part in (*value[: _MOST_LISTED - 1], *value[_MOST_LISTED - 1 :][-1:])]
-        return value
+        return value[:_MOST_CHARACTERS] if isinstance(value, str) else value
 
     return overview | {key: short(overview[key]) for key in ("findings", "incidents")} | {"views": {}}
 

@@ -99,7 +99,7 @@ def show(
         console.print()
         _table(gradients, console, most_rows)
         console.print()
-    _coverage(diagnosis, console, verbose, "gradlight report")
+    _coverage(diagnosis, console, verbose)
 
 
 def _verdict(gradients: Gradients, diagnosis: Diagnosis, console: Console) -> None:
@@ -129,7 +129,7 @@ def _verdict(gradients: Gradients, diagnosis: Diagnosis, console: Console) -> No
         console.print(Text.assemble(("warning", "bold yellow"), ": ", printable(sentence)), soft_wrap=True)
 
 
-def _coverage(diagnosis: Diagnosis, console: Console, verbose: bool, command: str) -> None:
+def _coverage(diagnosis: Diagnosis, console: Console, verbose: bool) -> None:
     """In short, it gives the reason that holds for the most kinds."""
     reasons = defaultdict(list)
     for what, reason in diagnosis.not_checked.items():
@@ -141,7 +141,7 @@ def _coverage(diagnosis: Diagnosis, console: Console, verbose: bool, command: st
         reason, kinds = max(reasons.items(), key=lambda item: (item[0].startswith(FAILED), len(item[1])))
         lines = [f"Not checked: {listed(kinds)}, because {reason}."]
         if others := len(diagnosis.not_checked) - len(kinds):
-            lines.append(f"Nor were {others} more. `{command} --verbose` says which, and why.")
+            lines.append(f"Nor were {others} more. The option `--verbose`, or `verbose=True`, says which and why.")
     for line in lines:
         console.print(Text(printable(line), "dim"), soft_wrap=True)
 
@@ -157,5 +157,5 @@ def show_verdict(folder: str | os.PathLike[str], verbose: bool) -> bool:
     diagnosis, console = diagnose(gradients := Gradients(Run(folder))), Console(highlight=False)
     print()
     _verdict(gradients, dataclasses.replace(diagnosis, withdrawn=[]), console)
-    _coverage(diagnosis, console, verbose, "gradlight check")
+    _coverage(diagnosis, console, verbose)
     return bool(diagnosis.findings)

@@ -32,7 +32,7 @@ class Taps:
         run: calls `run(function, *arguments)` for all work that happens inside the model's forward or backward.
     """
 
-    _any_compiled = False  # in this process, as a later watch may reuse the graph
+    any_compiled = False  # in this process, as a later watch may reuse the graph
 
     def __init__(
         self,
@@ -72,13 +72,13 @@ class Taps:
     def set_resting(self, resting: bool) -> None:
         """Modules have no hooks while the taps rest. Compiled code keeps the hooks that it was traced with, so once
         anything is compiled, they stay."""
-        if (resting := resting and not Taps._any_compiled) != self._resting:
+        if (resting := resting and not Taps.any_compiled) != self._resting:
             self._resting = resting
             for module_tap in self._modules.values():
                 module_tap.set_resting(resting)
 
     def _before_compiling(self, start: Callable[..., None], *arguments: Any) -> None:
-        Taps._any_compiled = True
+        Taps.any_compiled = True
         self.set_resting(False)
         start(*arguments)
 

@@ -104,7 +104,7 @@ def test_under_cuda_graphs_only_sampled_steps_call_python(model, options, tmp_pa
 
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_tap_has_no_hook_between_samples_and_is_there_for_a_later_compile(model, tmp_path, monkeypatch, compiles):
-    monkeypatch.setattr(Taps, "_any_compiled", False)
+    monkeypatch.setattr(Taps, "any_compiled", False)
     optimizer, forward, hooks = torch.optim.SGD(model.parameters(), 0), model, []
     with gl.watch(model, optimizer, tmp_path, taps=["3"], every_n_steps=4, diagnose=False):
         for step in range(8):

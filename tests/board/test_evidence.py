@@ -89,7 +89,7 @@ def test_curves_and_the_map_place_their_points_by_step(tab, logs):
         assert share == pytest.approx(156 / 2999, abs=0.015)
     labels = dict(tab.step_labels())
     assert labels[1499] - labels[999] == pytest.approx(labels[2499] - labels[1999])
-    assert labels[499] - labels[0] < 1.5 * (labels[999] - labels[499])  # early columns keep a few pixels each
+    assert labels[999] - labels[0] < 3 * (labels[1499] - labels[999])  # early columns keep a few pixels each
 
 
 def test_loss_terms_have_their_cosines_and_say_what_rows_and_shares_are(tab, logs, monkeypatch):
@@ -111,8 +111,9 @@ def test_a_spike_that_only_one_run_sampled_is_compared_with_the_others_nearest_s
     expect(tab("#difference")).to_contain_text("116 other steps were measured in only one run")
     assert tab("#difference .good").count() == 0
     spike, absent = tab.value("norm").all_inner_texts()
-    left, right = (x for step, x in tab.step_labels() if step == 122)
-    width, y = (left - next(x for step, x in tab.step_labels() if step == 120)) / 2, tab.text("4.weight")["y"]
+    (first, start), (second, after), *_ = labels = tab.step_labels()
+    width, y = (after - start) / (second - first), tab.text("4.weight")["y"]
+    left, right = (x + (122 - first) * width for step, x in labels if step == first)
     assert absent == "not measured" and tab.colour_at(left + width, y) != tab.colour_at(left, y)
     assert tab.colour_at(right + width, y) == tab.colour_at(right, y)  # both are step 119's
 

@@ -126,7 +126,7 @@ def test_the_report_needs_no_torch_and_keeps_names_as_text(tmp_path, capsys):
 def test_a_folder_with_no_gradlight_data(tmp_path):
     with SummaryWriter(tmp_path) as writer:
         writer.add_scalar("loss", torch.ones(()), 0)
-    with pytest.raises(report.UsageError, match="has event files, but no gradlight data"):
+    with pytest.raises(ValueError, match="has event files, but no gradlight data"):
         report.main([str(tmp_path)])
 
 

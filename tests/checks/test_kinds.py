@@ -14,6 +14,7 @@ import gradlight as gl
 from gradlight.checks import manual
 from gradlight.checks.experiment import Experiment
 from gradlight.checks.registry import built_in_checks
+from tests.board.test_answers import asker
 from tests.ranks import on_ranks
 
 CHECKS = {check.kind: check for check in built_in_checks()}
@@ -58,6 +59,19 @@ def check(kind, broken, healthy):
         assert finding.code.startswith(LINES.get(kind, "loss = "))
 
 
+def check_its_card(folder, finding):
+    """A click shows the finding's numbers and line, and selects a cell at one of its steps if the map proves it."""
+    ask = asker(folder)
+    (card,) = ask("overview")["findings"]
+    assert (card["line"], card["code"], set(card["evidence"])) == (finding.line, finding.code, set(finding.evidence))
+    if card["mapped"]:
+        place = {key: card["place"][key] for key in ("view", "statistic", "step")}
+        assert place["statistic"] in ask("layer", name=card["place"]["layer"], **place)["statistics"]
+        assert finding.steps[0] <= place["step"] <= finding.steps[-1]
+    else:
+        assert not CHECKS[finding.kind].shows
+
+
 LINES = {  # how the finding's line begins, unless it is the one that calls the model and the loss
     **dict.fromkeys(("not_optimized", "no_update", "large_updates", "epsilon", "slow_updates"), "optimizer = "),
     **dict.fromkeys(("schedule", "weight_decay"), "optimizer = "),
@@ -78,6 +92,7 @@ LINES = {  # how the finding's line begins, unless it is the one that calls the 
 def test_the_examples(kind, tmp_path, caplog):
     broken, healthy = outcomes(0, kind, tmp_path)
     check(kind, broken, healthy)
+    check_its_card(tmp_path / kind / "broken", *broken)
     assert caplog.text.count(f"gradlight: {kind}: ") == 1
 
 

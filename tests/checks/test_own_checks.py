@@ -53,7 +53,7 @@ def test_a_users_finding_shows_everywhere_also_without_its_code(tmp_path, caplog
 
     code = "import sys; from gradlight.cli import report; report.main(sys.argv[1:]); assert 'torch' not in sys.modules"
     said = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, check=True).stdout
-    assert f"raw_prices: {finding.message}\n  {place}" in said
+    assert said.startswith(f"raw_prices: The targets are prices in dollars.\n  {place}") and "Standardise them." in said
 
     ask = asker(tmp_path)
     (card,) = ask("overview")["findings"]

@@ -195,7 +195,7 @@ def test_a_binary_classifier_that_explodes_has_lost_its_skill():
 
 def test_ranks_are_merged_into_their_mean_their_worst_and_a_typical_other():
     ranks = {rank: Vitals(0, loss, 0.1 + rank, inputs=rank) for rank, loss in enumerate([-math.inf, 1.0, 9.0, 2.0])}
-    assert merged(ranks)[:4] == (0, 4, 0.1, 2) and merged(ranks)[-4:] == (2, 9, 1, 1)
+    assert merged(ranks)[:4] == (0, 4, 0.1, 2) and merged(ranks)[-5:-1] == (2, 9, 1, 1)
 
 
 @pytest.mark.parametrize("shape", [(40,), (5, 8)])

@@ -538,8 +538,8 @@ def test_the_script_starts_and_ends_as_under_python(tmp_path, ending):
     write(tmp_path / "code", body, head="")
     plain, watched = with_and_without(tmp_path, "code/script.py", "--guard", "-h", "--", "a b")
     assert (plain.returncode, plain.stdout) == (watched.returncode, watched.stdout) and plain.stdout
-    ours, _, rest = watched.stderr.partition("\n")
-    assert "made no torch.optim optimizer" in ours and rest == plain.stderr
+    ours = watched.stderr.removesuffix(plain.stderr)  # a script that failed gets no advice
+    assert ours == "" if plain.returncode else ours.count("\n") == 1 and "made no torch.optim optimizer" in ours
 
 
 @pytest.mark.exhaustive

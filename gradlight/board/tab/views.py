@@ -49,8 +49,10 @@ class Views:
         found = {view: gradients.statistics(view) for view in views}
         # Of a check-up's records: those that prove a built-in kind or a finding, and all the numbers of the user's own.
         own = ((_CHECKUP + kind, name) for kind in stored_kinds(gradients.run) for name in self._records(kind).names)
-        proofs = [*(check.shows for check in built_in_checks()), *(e.shows for e in stored(gradients.run).values())]
-        for view, name in dict.fromkeys([*((view, name) for shown in proofs for view, name in shown), *own]):
+        proofs = [each for check in built_in_checks() for each in check.shows]
+        for entry in stored(gradients.run).values():
+            proofs += [(view, name) for view, name in entry.shows if name in entry.finding.evidence]
+        for view, name in dict.fromkeys([*proofs, *own]):
             if view.startswith(_CHECKUP) and self._records(view.removeprefix(_CHECKUP)).has_numbers(name):
                 found.setdefault(view, []).append(name)
         return {view: statistics for view, statistics in found.items() if statistics}

@@ -40,6 +40,7 @@ class GraphLeak(Check):
     """
 
     kind, order, certain, needs, single = "graph_leak", 270, True, (), True
+    shows = (("checkup:graph_leak", "oldest"),)
 
     def __init__(self) -> None:
         self._witnesses: list[tuple[int, weakref.ref[_Witness]]] = []

@@ -52,8 +52,11 @@ class LargeUpdates(Check):
             f"({layers[0]} by {largest(ratios[row]):.2g}), and {result or 'the weights became NaN'} in {during(steps)}."
         )
         remedy = f"Lower the learning rate, now {rate:.2g}, tenfold or more, or add warm-up."
-        evidence = {"update_ratio": typical[row], "lr": rate, "growth": growth}
+        evidence = {"update_ratio": typical[row], "lr": rate, "growth": growth, "step": int(steps[row])}
         yield self.finding(what, remedy, run.optimizer_at(layers[0]), layers=layers, steps=steps, **evidence)
+
+    def focus(self, finding: Finding) -> tuple[list[str], list[int]]:
+        return finding.layers, [finding.evidence["step"]]
 
 
 def _growth(run: RunData, ratios: Any) -> dict[str, float]:

@@ -110,9 +110,11 @@ def _by_origin(run: RunData, when: list[int], incidents: list[dict[str, Any]]) -
 
 
 def _nan_inputs(run: RunData) -> set[int]:
-    told = (note.get("nan_inputs", ()) for _, note in run.gradients.run.notes(tags.HISTORY, replaced=False))
-    seen = {each.step for each in run.of_all("inputs").all("rms") if math.isnan(each.value)}
-    return seen.union(*told)
+    """A model that has once made a finite loss of such a batch handles missing values, so batches are not blamed."""
+    notes, (steps, losses, _) = run.gradients.run.notes(tags.HISTORY, replaced=False), run.gradients.history
+    batches = {step for _, note in notes for step in note.get("nan_inputs", ())}
+    in_first_layer = {each.step for each in run.of_all("inputs").all("rms") if math.isnan(each.value)}
+    return in_first_layer | (batches if batches.isdisjoint(steps[np.isfinite(losses)].tolist()) else set())
 
 
 def _operation(run: RunData, step: int, subject: str) -> tuple[str, Record] | None:

@@ -53,7 +53,11 @@ class NotOptimized(Check):
 
     kind, order, certain, needs, single = "not_optimized", 10, True, ("optimizer",), True
     explains = ("slow_updates", "no_update")
-    shows = (("checkup:parameters", "grad_norm"), ("checkup:parameters", "update_ratio"))
+    shows = (
+        ("checkup:parameters", "grad_norm"),
+        ("checkup:parameters", "update_ratio"),
+        ("checkup:not_optimized", "without_optimizer"),
+    )
     _last_marks: Mapping[str, float] = {}
 
     def begin_update(self, step: CheckStep) -> None:

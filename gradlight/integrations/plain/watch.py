@@ -61,9 +61,9 @@ def watch(
     policy, checked = checked_policy(guard), checked_options(monitor_options, "gl.watch", options)
     named = {name: active(name) for name in ([to] if isinstance(to, str) else to or ())}
     loop = PlainLoop(model, optimizer, logdir, scaler, step)
-    for name in (name for name, tracker in named.items() if tracker is None and loop.layout.rank == 0):
-        start = "wandb.init()" if name == "wandb" else "mlflow.start_run()"
-        raise ValueError(f"to={name!r} needs an active run. Call {start} first.")
+    if loop.layout.rank == 0 and (idle := [name for name, tracker in named.items() if tracker is None]):
+        start = "wandb.init()" if idle[0] == "wandb" else "mlflow.start_run()"
+        raise ValueError(f"to={idle[0]!r} needs an active run. Call {start} first.")
     return Watch(loop, checked, policy, trackers=list(filter(None, named.values())))
 
 

@@ -23,6 +23,12 @@ const packed = (values) => btoa(Array.from(new Uint8Array(Float32Array.from(valu
  */
 const pick = (items, places) => places.map((place) => items[place]);
 
+/** NaN wins over any number, and any number over a missing one, which is -Infinity. @param {number[]} values */
+function furthestFromZero(values) {
+  const [high, low] = [Math.max(...values), Math.min(0, ...values.filter(Number.isFinite))];
+  return low < 0 && -low > high ? low : high;
+}
+
 /**
  * The places of the items that pass the test.
  * @template T
@@ -100,7 +106,7 @@ class Part {
       const within = (/** @type {number} */ first, /** @type {number} */ last) =>
         pick(row, where(own.map.firsts, (from, column) => from <= last && own.map.lasts[column] >= first));
       const [value] = within(query.step ?? 0, query.step ?? 0);
-      const curve = firsts.map((first, column) => Math.max(...within(first, lasts[column])));
+      const curve = firsts.map((first, column) => furthestFromZero(within(first, lasts[column])));
       return [statistic, { curves: packed(curve), values: packed([value]), measured: [value !== undefined] }];
     });
     const members = stored.maps.some(({ view }) => view === "params") ? membersOf(this.map, this.name ?? "") : [];
