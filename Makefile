@@ -31,8 +31,9 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-docs: .venv/.runtime
+docs: .venv/.dev
 	$(BIN)/python -m gradlight.checks.manual > docs/kinds.md
+	$(BIN)/python docs/generate_api.py > docs/api.md
 
 bench: .venv/.bench  ## make bench ARGS="kernels step"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks $(ARGS)

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -101,6 +102,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_api_page_has_every_name():
+def test_the_api_page_is_current_and_has_every_name():
     page = (ROOT / "docs/api.md").read_text()
-    assert [name for name in gl.__all__ if f"`{name}" not in page] == []
+    assert page == runpy.run_path(str(ROOT / "docs/generate_api.py"))["page"](), "run `make docs`"
+    assert [name for name in gl.__all__ if not re.search(rf"### `{name}[`.]", page)] == []

@@ -193,6 +193,9 @@ def check_gradients(fn: Any, *inputs: Any, reference: Any = None, second_order: 
 
     The caller's tensors, modules, `State`s and random state are left as they were.
 
+    It compares with central differences on up to 1,000 elements of each tensor, to a relative 1e-4. Print the result,
+    or use `ok` and `failures`, each with `input`, `index`, `got`, `expected` and `cause`.
+
     Args:
         reference: the same computation for autograd to differentiate, in place of finite differences. A module's
             parameters are checked only if the reference is a module with the same names.

@@ -82,6 +82,9 @@ def backward_graph(loss: Tensor | Callable[[], Tensor], model: nn.Module | None 
 
     With `model`, nodes get their module and `unreached` is filled. A graph does not record modules, so for
     operations without parameters they are inferred. For exact ones, pass a function that computes the loss.
+
+    Print the result, or use `nodes`, `unreached` and `to_dot()`. A node has `name`, `module`, `shapes`, `saved_bytes`,
+    `custom`, `cross_rank`, `label` and `next`. A compiled region or a reentrant checkpoint is one node.
     """
     if isinstance(loss, nn.Module) or not (model is None or isinstance(model, nn.Module)):
         raise TypeError("backward_graph takes the loss, and then the model.")

@@ -49,6 +49,9 @@ def rewrite(x: Tensor, rule: Rule) -> Tensor:
 
     The rule is called at backward time, so it can use values that exist only after forward. It gets the gradient
     in float32 or wider, divided by the `gradient_scale` of this forward.
+
+    It works with checkpointing and double backward, whose second pass goes through the rule again. A rule with no state
+    also works under `torch.func` and `torch.compile(fullgraph=True)`.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"rewrite takes a tensor, but got {type(x).__name__}.")

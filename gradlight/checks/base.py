@@ -86,6 +86,10 @@ class Probe:
 class Check(Probe):
     """A kind of finding. Subclass it, and pass an instance in the monitor's `checks`.
 
+    Its hooks run on every rank under `no_grad`, and must not change or keep a tensor. Set `calls = ["mse_loss"]` to
+    hear only those calls. `judge` runs on rank 0, and needs no torch. If either raises, this check alone is switched
+    off. A finding that is not certain is withdrawn once `judge` has not given it for three check-ups.
+
     Attributes:
         certain: whether a finding is a fact about the program, as opposed to a judgement of its curves.
         episodic: whether it is about single steps, as opposed to a condition that lasts.

@@ -10,16 +10,28 @@ Reach = Literal["own", "upstream", "model"]
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong with a run.
+
+    Attributes:
+        layers: the parameters, modules or taps where it starts.
+        steps: those of an episode, or the first and last of a lasting condition.
+        message: one line, which ends with the `remedy`.
+        evidence: the numbers that it rests on.
+        certain: whether it is a fact about the program, and not a judgement of a curve.
+        file, line, code: the place in the user's own code and its text, or None. Installed packages do not count. The
+            line that builds an optimizer, a scheduler or a loader is known if it ran after `import gradlight`.
+    """
+
     kind: str
-    layers: list[str]  # parameters, modules or taps, where it starts
-    steps: list[int]  # those of an episode, or the first and last of a lasting condition
-    message: str  # one line, which ends with the remedy
+    layers: list[str]
+    steps: list[int]
+    message: str
     evidence: dict[str, Any] = field(default_factory=dict)
     remedy: str = ""
-    certain: bool = False  # a fact about the program, and not a judgement of a curve
-    file: str | None = None  # the place in the user's own code
+    certain: bool = False
+    file: str | None = None
     line: int | None = None
-    code: str | None = None  # that line's text
+    code: str | None = None
 
     @property
     def place(self) -> Place | None:

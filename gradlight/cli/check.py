@@ -1,4 +1,19 @@
-"""`gradlight check`: all checks and experiments on a script's first updates, or on a layout of `train.py`."""
+"""`gradlight check`: all checks and experiments on a script's first updates, or on a layout of `train.py`.
+
+On several ranks: `torchrun --nproc-per-node 8 -m gradlight check SCRIPT [ARGS]...`
+
+A script takes 21 updates, with `torch.compile` off. The exit status is 0 for no finding, 1 for a finding, and 2 if it
+could not be checked. torchrun exits with 1 for any but 0.
+
+A real run's files are kept. What the script writes over an existing file goes to a scratch folder, new files are
+deleted at the end, the frameworks' savers do nothing, and no `finally` block or exit handler runs. Not covered are a
+file over 256 MiB that is opened to append or update, `os.open` without truncation, native code such as h5py's, shell
+commands and remote stores.
+
+With overrides, one step runs in float64 on that layout, with its own devices and backend, and again on one process with
+the batches concatenated along dimension 0. Dropout and BatchNorm are in eval mode. A gradient that is off by over 1e-6
+fails the command, and so does a finding of the experiments.
+"""
 
 import argparse
 import functools
@@ -23,10 +38,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "gradlight check",
         usage="gradlight check [--updates N] [--ignore KIND]... [--verbose] SCRIPT [ARGS]...\n"
         "       gradlight check [OVERRIDES]...",
-        description="Runs a training script's first updates under every check and experiment, and stops it. The exit "
-        "status is 0, or 1 for a finding, or 2 if it could not check. With the overrides of `gradlight train`, it also "
-        "proves that layout's gradients against one process.",
-        epilog="On several ranks: torchrun --nproc-per-node 8 -m gradlight check SCRIPT [ARGS]...",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--updates", type=int, default=UPDATES, metavar="N", help=f"how many to watch: {UPDATES}")

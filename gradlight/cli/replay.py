@@ -1,4 +1,12 @@
-"""`gradlight replay`: rebuilds a run's model from its config, and replays an incident on it."""
+"""`gradlight replay`: rebuilds a run's model from its config, and replays an incident on it.
+
+Without `--trust`, each `_target_` must be a class of module, data module, dataset, loader, sampler, optimizer or
+scheduler, or one of gradlight's rules. Its source must show that before it is imported, and must be installed or in the
+current folder. Resolvers such as `${oc.env:NAME}` are refused.
+
+This is no sandbox. An accepted class may read or download what its arguments name, so do not unpack other people's
+files into the current folder.
+"""
 
 import argparse
 import os
@@ -51,7 +59,9 @@ def _replay(incident: Path, config: Any, env: RankEnv | None) -> int:
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("gradlight replay", description="Names the origin of a bad step.")
+    parser = argparse.ArgumentParser(
+        "gradlight replay", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("incident", type=Path, help="an incident's folder")
     parser.add_argument("--run", type=Path, help="the run's folder, if the incident is not inside it")
     parser.add_argument(

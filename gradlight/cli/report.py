@@ -1,4 +1,12 @@
-"""`gradlight report`: a run's findings and a table of its layers, in a terminal."""
+"""`gradlight report`: a run's findings and a table of its layers, in a terminal.
+
+`--json` gives `findings`, `withdrawn`, `checked`, `not_checked`, `layers`, `incidents`, `stopped_for`, and `damage`,
+which lists event files whose damaged records were skipped. In the table's trend, `!` is NaN or Inf, `0` is a gradient
+of zero, and a blank is none. A run that has not ended is judged as if it had.
+
+For a folder of runs, `--json` gives `runs`, each with `run`, `overrides`, `step`, `loss`, `metric`, `findings` and
+`problem`.
+"""
 
 import argparse
 import dataclasses
@@ -12,7 +20,9 @@ from gradlight.reports.terminal import norm_numbers, norm_rows
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("gradlight report", description="Prints what is wrong with a run's gradients.")
+    parser = argparse.ArgumentParser(
+        "gradlight report", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("run", help="a run's folder, or a folder of runs, which gives one row for each")
     parser.add_argument(
         "--json", action="store_true", help="print `findings`, `checked`, `not_checked`, `layers` and more"

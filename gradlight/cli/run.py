@@ -1,4 +1,23 @@
-"""`gradlight run`: runs a script as Python would, and watches what it trains."""
+"""`gradlight run`: runs a script as Python would, and watches what it trains.
+
+On several ranks: `torchrun --nproc-per-node 8 -m gradlight run SCRIPT [ARGS]...`
+
+The script keeps its arguments, `__main__`, random numbers, stdout, signals and exit status, except that `--stop-on`
+gives status 3. All that gradlight says goes to stderr.
+
+- A loop is watched from its first backward pass with a `torch.optim` optimizer, so the first update has no taps and no
+  replay. Closures and pipelines are watched from the second. A Trainer gets the callbacks.
+- Models are named after the script's variables. A new model with a new optimizer begins `DIR/run_2`. After a resume,
+  the x-axis goes on from the optimizer's own count of steps.
+- If the script uses gradlight already, its own options and folder apply.
+- Not watched are ranks from `torch.multiprocessing`, what one rank trains alone, and a script with two loss scalers or
+  a new optimizer every few steps. The script then runs on.
+
+At the end, the experiments run on an early batch and on a copy of a model of up to 16 MiB, or on a larger one that the
+script still holds. They give way to a hint at `gradlight check` if the forward pass writes a file, logs to a tracker,
+takes over a minute, needs other ranks or has your hooks. A print to an open file and a write to a memory map are not
+caught. `--experiments` runs them after the first update instead.
+"""
 
 import argparse
 import contextlib
@@ -21,8 +40,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "gradlight run",
         usage="gradlight run [OPTIONS] SCRIPT [ARGS]...",
-        description="Watches the gradients of a training script that has not been edited.",
-        epilog="On several ranks: torchrun --nproc-per-node 8 -m gradlight run SCRIPT [ARGS]...",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--logdir", metavar="DIR", help="by default a new folder under gradlight_logs")

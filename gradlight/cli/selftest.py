@@ -1,4 +1,10 @@
-"""`gradlight selftest`: proves the kernels, the monitor, the guard and the ranks on this machine's own devices."""
+"""`gradlight selftest`: proves the kernels, the monitor, the guard and the ranks on this machine's own devices.
+
+To check the ranks too: `torchrun --nproc-per-node 2 -m gradlight selftest`
+
+It exits with 1 if a check fails. One that hangs or crashes prints its stack, and the rest go on in a new worker.
+`--json` gives `version`, `ok`, `machine` and `checks`, each with `name`, `status` and `ranks`.
+"""
 
 import argparse
 import math
@@ -25,9 +31,7 @@ def _seconds(text: str) -> float:
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        "gradlight selftest",
-        description="Proves gradlight on this machine's own devices, and exits with 1 if a check fails.",
-        epilog="To check the ranks too: torchrun --nproc-per-node 2 -m gradlight selftest",
+        "gradlight selftest", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--device", choices=("cpu", "cuda", "mps"), help="check only this kind of device")

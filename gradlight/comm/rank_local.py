@@ -42,6 +42,14 @@ def rank_local(module: Module) -> Module:
 
     DDP then neither broadcasts nor averages them. Their gradients are divided by the number of ranks, so that they are
     gradients of the ranks' mean loss, as all others are. `GridStrategy` also clips, saves and resumes them.
+
+    They may differ between ranks in number, name and shape. A curve is named as in `grad_norm/expert.weight/rank1`. A
+    checkpoint's key that several ranks have is stored as `KEY/rank1`, and needs as many ranks to load. Pipeline stages,
+    Lightning's `DDPStrategy`, LBFGS and `ZeroRedundancyOptimizer` are refused, and FSDP and DeepSpeed do not know the
+    mark. `gl.terms` and the noise scale are withheld. For `gradlight check`, a lone rank must build all experts.
+
+    In a plain loop, save each rank's `state_dict`, and use `ShardedGradScaler` for float16. To clip, all-reduce the
+    squared norm of the marked parameters, add that of the others, and pass the root to `clip_grads_with_norm_`.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"rank_local takes a module, but got {type(module).__name__}. Put it in a module of its own.")

@@ -110,6 +110,19 @@ def cross_rank(
 ) -> Iterator[Scope]:
     """Opens a scope for `send`, `recv`, `exchange` and `ring_shift`.
 
+    A message is a tensor of any dtype and shape, None, or tuples, lists and dicts of those, and may differ at each
+    call. Nothing is pickled. A tensor that the receiver does not use gets a gradient of zeros. Between two ranks, sends
+    and receives pair up in order. The calls cannot be inside `checkpoint()`.
+
+    On NCCL:
+
+    - Every rank must open its first scope at the same point, as that makes a gloo group for the headers.
+    - A tensor arrives on the `device_id` of `init_process_group`, or else the current device if that is not 0, a GPU on
+      which the process has tensors, or its local rank's. One sent from a CPU arrives on the CPU.
+    - A scope over all ranks gets a communicator of its own. If you pass a subgroup, do not use the one that DDP reduces
+      over.
+    - Data is queued only once both ranks agree on it. If a GPU fails after that, NCCL's watchdog ends the process.
+
     Args:
         group: peers are ranks within it. The default is all ranks, or a lone rank without torch.distributed.
         timeout: the seconds that one operation may take, in forward or in backward.

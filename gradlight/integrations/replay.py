@@ -28,6 +28,22 @@ def replay(
     `module` is left as it is. One process plays every rank in turn, unless the replicas sent each other tensors:
     then call this on as many ranks as there were replicas.
 
+    Print the result, or read `reproduced`, `samples` and `origin`, which has `rank`, `batch`, `microbatch`, `phase`,
+    `module`, `op`, `file` and `line`. A NaN is blamed only if it reaches the loss, a gradient or the bad buffer, so a
+    `-inf` mask is not. For a spike, it names the operation that amplified the gradient most.
+
+    `samples` are the indices without which the step is healthy. It is empty if every part of the batch is bad, and None
+    if the fault is in the weights, arose after backward, or the batch cannot be split. Samples lie along dimension 0,
+    or 1 for a layer with `batch_first=False`. One among 1,024 takes about 20 runs to find, and the search ends at 300.
+
+    It runs in eager mode on a copy, which must fit beside the model. Callbacks and the optimizer do not run, and a
+    `training_step` that takes `dataloader_iter` cannot be replayed. Without the run's kind of device it runs on the
+    CPU, casting as CUDA's autocast does, with other dropout masks and rounding. Offloaded weights and tensor subclasses
+    with a layout of their own are not saved, so the module's are used.
+
+    A batch's tensors, arrays and containers come back as they were. An object comes back in its class if you have
+    imported that, or else as a dict. Loading imports nothing and runs no constructor.
+
     Args:
         step: `step(model, batch)` returns the loss. It is for models that are not LightningModules.
         rules: the run's `GradientRules`, if it had any.

@@ -33,6 +33,20 @@ def terms(**named: Tensor | float) -> Tensor:
 
     Pass each term with its weight, as in `terms(reconstruction=a, kl=beta * b)`. A term that is switched off may be
     a plain number. With no monitor, and in an update that is not measured, this is only the sum.
+
+    Terms of one name in one update are added, and of nested calls the outer one counts. With several optimizers, a term
+    counts only in the parameters that its gradient updates. Every rank must pass the same names.
+
+    Each term costs a measured update one more backward pass, and all need 4 x (terms + 1) bytes for each trainable
+    parameter. Check-ups leave the terms out, with a warning, if the device lacks the room, if ranks would exchange over
+    1 GiB, if a large sparse gradient would be made dense, or under non-reentrant checkpointing. The signal `terms`
+    measures them even so. Under checkpointing it runs your forward pass again, which changes the training if that pass
+    changes a module's plain attributes.
+
+    They are never measured where a second backward pass is unsafe: through a custom Function, a rule other than
+    `Scale`, `Reverse` and `Stop`, your own gradient hooks, reentrant or selective checkpointing, compiled code,
+    send/recv, sharding, the first update of DDP's `static_graph` or, in older torch such as 2.9, a view that was
+    changed in place. A hook that C++ code has set cannot be detected.
     """
     total: Any = None
     for name, term in named.items():

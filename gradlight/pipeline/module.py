@@ -19,6 +19,16 @@ class PipelineModule(pl.LightningModule):
     It logs `train/loss`, `val/loss` and `test/loss`, each the mean over the global batch. Layers are built when
     a Trainer knows this rank's stage or, with no Trainer, when the module is first used.
 
+    - Each rank builds only its own layers, and has the others on the meta device while `configure_optimizers` runs. So
+      write that for the whole model. Every trainable parameter must belong to a layer.
+    - The first stage's inputs and targets are used. Whatever is as long as the batch is cut into micro-batches, so give
+      a shared mask a leading dimension of 1.
+    - Optimization is automatic. LBFGS, `static_graph` and optimizers that need statistics of all parameters do not
+      work. An overridden `training_step` must return `super()`'s result unchanged.
+    - What `loss` logs in training stays on the last stage. `sync_dist=True`, torchmetrics and SyncBatchNorm reduce over
+      one stage's replicas. In `predict`, every stage gets the output.
+    - A checkpoint is as one process would write it, so it resumes on any layout. Rank 0 gathers it in host memory.
+
     Attributes:
         tied: groups of parameter names that are one parameter. The first name's initial value is used.
     """

@@ -44,6 +44,12 @@ class GridStrategy(RankLocalDDP):
     It opens a scope over the stage's replicas for each step, and joins the loss to it. It keeps apart, clips, saves
     and resumes the modules that `gl.rank_local` marks.
 
+    Ranks are numbered as `stage * replicas + replica`. DDP's all-reduce could block a gradient that a peer waits for,
+    so in a step that sends it is put off until backward has passed the scope's operations. Checkpointing must then be
+    non-reentrant, and an unused parameter gets zeros unless you set `find_unused_parameters`. GPU tensors travel
+    through the host until the ranks have agreed on a communicator, which they consider after the first step and every
+    100 steps.
+
     Args:
         stages: how many ranks share one copy of the model. Replicas = ranks / stages.
         microbatches: how many parts each batch is cut into.

@@ -41,6 +41,8 @@ class Summary:
 
     `count` is all elements; `zeros` and `nonfinite` are counts. The rest describe the finite elements, and
     are 0 when there are none. `std` is the population's.
+
+    They are within 1e-5 of float64. `histogram`, if asked for, has `counts` and `edges`.
     """
 
     count: int

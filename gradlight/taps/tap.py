@@ -50,6 +50,15 @@ def tap(x: Tensor, name: str) -> Tensor:
     """Returns a copy of `x`, and reports the gradient that passes through that copy under `name`.
 
     `record` and `GradientMonitor` receive the report. The graph is the same whether or not one listens.
+
+    A tap on a module makes no copy, and covers every tensor in the output. If the module returns its own input, the
+    gradient includes that tensor's other uses. A tap that cannot be right, as under `vmap`, warns once and reports
+    nothing. An explicit tap with a tapped module's name is reported as `NAME:tap`. Copies and pickles of a watched
+    model have no module taps.
+
+    Taps cause no graph break. Inside compiled code a tap copies its tensor, so rounding may change. Code with CUDA
+    graphs is compiled twice, with taps and without, which needs torch 2.8. Before torch 2.9, each new watch compiles
+    again.
     """
     _check_name(name)
     if not isinstance(x, Tensor):

@@ -32,7 +32,11 @@ class Divergence(Check):
     """The loss had fallen, and then lost a third of that progress for six updates or more. The finding gives the step
     at which it [left its course, and what changed](divergence.md). The remedy and the line follow from the first
     change. With no such change, the loss must have exploded, or the model must have stayed as bad as it began for 50
-    updates. So a curriculum, a new task and a warm restart are not reported.
+    updates. So a curriculum, a new task and a warm restart are not reported. `evidence` has the `step`, the `cause`,
+    the `timeline` of all changes, the `lr`, `back_at` and the guard's `incidents`. A cause that comes back after 100
+    updates is a new finding, up to three times. Labels are judged for torch's cross-entropies and a gather from
+    `log_softmax`, and the targets' size for `mse_loss` and its kin, if the loss is neither compiled nor checkpointed.
+    That takes 32 samples, in batches of at least 4. Of accumulated batches, only the first is looked at.
 
     Broken:
         inputs = torch.randn(120, 32, 8)

@@ -20,11 +20,12 @@ DWARFED = 100  # how many times its own value another term's was at first
 
 
 class StarvedTerm(Check):
-    """A [loss term's](terms.md#starved_term) gradient is under 3% of the other terms' in the layers that they share,
+    """A [loss term's](terms.md) gradient is under 3% of the other terms' in the layers that they share,
     **and** its value is not improving, **and** it is not a regulariser. Or it is no better than guessing, and was under
     a tenth of theirs at the start, or has lost to a penalty such as a VAE's KL term. Raise the term's weight. The line
     is that of `gl.terms` or, in a plain sum of up to six terms, the term's own. A small gradient is no fault in a term
-    whose weight is 0.1 or less.
+    whose weight or value is 0.1 or less, so a term that you gave too low a weight is missed. It is judged on the later
+    half of the check-ups, which takes about 160 updates.
 
     Broken:
         inputs = torch.randn(300, 32, 8)

@@ -29,6 +29,11 @@ _TRACKERS = {"wandb": "WandbCallback", "mlflow": "MLflowCallback"}
 class TransformersCallback(TrainerCallback):
     """Writes the statistics of `GradientMonitor` from before clipping, under the Trainer's own step numbers.
 
+    Those steps count from 1, and `overview/grad_norm` equals the Trainer's `grad_norm`. In a hyperparameter search,
+    trial N writes to the subfolder `trial_N`. A step that the guard skips still advances the schedule, and a resume
+    restarts the guard's history of norms. To replay an incident, call `gl.replay(path, model,
+    step=trainer.compute_loss)`.
+
     Args:
         guard: True, or a dict of `GradientGuard`'s options. When it stops the run, `train` returns. A Trainer that
             saves checkpoints first saves one of the last good weights.

@@ -34,6 +34,27 @@ class GradientGuard(EngineCallback):
     TensorBoard under `incidents/`, and saved for `gl.replay`. So is an exception inside a training step. Weights
     that are not finite stop the run, and replace no checkpoint.
 
+    An incident's `kind` is one of these. Each optimizer is judged by itself, and the Tuner's steps are not judged.
+
+    - `nonfinite_loss`, `nonfinite_gradient`, `nonfinite_buffer`: NaN or Inf on any rank. A scaler's overflow does not
+      count.
+    - `scale_collapse`: the gradient overflows although the loss scale is below 1.
+    - `nonfinite_weights`: looked for at a bad step and at the end. It stops the run unless `on_nonfinite="report"`.
+    - `spike`, `divergence`: as `on_spike` and `on_divergence` say.
+    - `exception`: saved by the rank that raised, if it holds the whole step, and memory did not run out.
+
+    Schedulers and `global_step` advance over a skipped step. After ten incidents of one kind in a row, further ones are
+    not recorded. Past 4 MiB of buffers, the largest are restored only once they have been seen to change. If the guard
+    cannot record, it still skips. If it cannot check, it logs that it no longer protects the run.
+
+    On CUDA the host waits for the device at every step, unless there is one fused optimizer and the actions are the
+    defaults. The device then skips a bad step by itself. An incident is then known a step late, and a spike's incident
+    holds the weights from after its update. A pipeline, FSDP, DeepSpeed, a `State`, a replaced buffer and `max_skips=1`
+    bring the wait back. With both actions `report` it never waits, saves no weights and checks no buffers.
+
+    After a device-side assert nothing on the GPU can be read. So each batch is first copied to the host: 32 MiB of its
+    integer tensors, and 1 MiB of the others. Replay that incident in a new process, with weights that you supply.
+
     Args:
         dirpath: where incidents go. By default `incidents` in the logger's folder.
         spike_factor: a spike is at least this many times the recent median norm.

@@ -30,6 +30,17 @@ class GradientMonitor(EngineCallback):
     The tags are `overview/grad_norm`, `overview/grad_norm_clipped`, `grad_*/PARAM`, `tap_*/TAP`, and those of
     the signals. Training gives the same weights with and without it.
 
+    It writes to the folder of the Trainer's TensorBoard logger, which may be an fsspec URL, or else to a folder that it
+    names. Other loggers get the scalars through `log_metrics`. For MLflow, a tag's second slash becomes a dot, and a
+    name with forbidden characters gets a checksum.
+
+    With `every_n_steps=n`, the first step of a fit is sampled, and then steps n - 1, 2n - 1 and so on, on the x-axis of
+    `self.log`. A resumed run replaces what had been written from its first step on. On CUDA a worker thread waits for
+    the device, so `callback_metrics` and other loggers get a step's numbers about a batch later.
+
+    `findings` lists what is wrong so far. `latest` maps each parameter and tap to its `Summary` at the last sampled
+    step, and has `step`, `grad_norm`, `params`, `taps` and `scalars`.
+
     Args:
         params: patterns for the parameters to show. The global norm always covers all of them.
         taps: patterns among modules and explicit taps. `None` means every explicit tap and no module.

@@ -47,6 +47,21 @@ def check_model(
 
     If the step communicates, call it on every rank.
 
+    Print the result, or use `ok`, `findings`, `checked` and `not_checked`. If no experiment could run, `failure` says
+    why.
+
+    - The calls of the model's modules are run again, and what the step computes between them is recorded and repeated.
+      What it does before the first is taken for data. A compiled loss hides `sees_future` and `padding_leaks`, and so
+      does a decoder that embeds one step at a time.
+    - Forward hooks fire, and hooks on tensors do not. State outside the modules cannot be restored, nor can what a
+      custom kernel writes into a weight. If the model then gives another result, nothing is checked.
+    - Dropout is off, BatchNorm keeps its first statistics, and weights of all zeros get noise, as they would hide a
+      leak.
+    - An effect is confirmed in float64, or else must be above 5%. Finite differences need four float64 copies of the
+      weights.
+    - FSDP2 gathers the whole model on each rank. FSDP 1, DeepSpeed and tensor parallelism are not checked. A model
+      whose forward communicates gets only `wrong_backward`.
+
     Args:
         batch: tensors in any containers. Real data serves best, with its padding and a few samples that differ.
         step: `step(model, batch)` returns the loss, and does not call backward.

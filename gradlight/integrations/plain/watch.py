@@ -47,6 +47,17 @@ def watch(
 ) -> "Watch":
     """Monitors the loop that follows, until the `with` block ends or `close` is called. Every rank must call it.
 
+    - The x-axis counts updates. With several optimizers, an update ends when all have stepped, when one steps again, or
+      at `run.batch`. LBFGS shows a step's first evaluation, and SAM the gradient at the perturbed weights.
+    - Call it before a compiled model's first pass. If you call only the model's parts, or used `model.compile()`, mark
+      each batch with `run.batch`.
+    - A backward pass does not count if it reaches none of the optimizer's parameters, or if you clear its gradients. If
+      you build the gradients from several passes, as in PCGrad, the loss and the taps get no point.
+    - Neighbouring ranks whose parameters have the same names and shapes count as replicas, and others as pipeline
+      stages. Gradients that you average over ranks yourself are read at the optimizer's step, after any clipping.
+    - Steps in a forked process or in a captured CUDA graph are neither measured nor guarded.
+    - An uncaught `stop_on` ends the program with status 3. Its error is both a RuntimeError and a SystemExit.
+
     Args:
         model: perhaps under DDP, FSDP, DeepSpeed, Fabric or compile, or a dict of models. Names are relative to it.
         optimizer: or a list of them. One from Fabric or accelerate brings its loss scaler.
@@ -83,7 +94,10 @@ def checked_policy(guard: bool | Mapping[str, Any]) -> Policy | None:
 
 
 class Watch:
-    """A loop that is being watched. It stands for its folder in `gl.report`, `gl.read` and `gl.findings`."""
+    """A loop that is being watched. It stands for its folder in `gl.report`, `gl.read` and `gl.findings`.
+
+    It has `latest`, `findings`, `incidents` and `stop_reason`, as the callbacks do. A notebook shows its report.
+    """
 
     def __init__(
         self,
