@@ -13,7 +13,8 @@ from gradlight.comm._compat import store_of
 from gradlight.comm.errors import Call, CommError, PeerFailure
 from gradlight.comm.loopback import check_gloo_addresses
 from gradlight.comm.mailbox import Mailbox
-from gradlight.comm.wire import HOST
+
+HOST = torch.device("cpu")
 
 
 def uses_nccl(group: "dist.ProcessGroup | None") -> bool:

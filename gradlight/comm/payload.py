@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradlight.comm.channel import Channel
+from gradlight.comm.channel import HOST, Channel
 from gradlight.comm.messages import Incoming, Outgoing
-from gradlight.comm.wire import HOST, Offer, Spec
+from gradlight.comm.wire import Offer, Spec
 
-# Past this size, the round trip that a frame saves is not worth its copies, or the memory of a lane.
-MAX_INLINE_BYTES = 2 << 20
+# Data in a frame is copied at both ends. Past this size, that costs more than the round trip that it saves.
+MAX_INLINE_BYTES = 1 << 17
 
 
 def inline_bytes(offers: tuple[Offer, ...], direct_type: str | None) -> int:

@@ -1,7 +1,7 @@
 """Moving one call's messages. Nothing is handed over until the two ranks' headers agree.
 
 1. Swap headers with every peer. The two headers fix which messages the pair moves, and whether they agree. Host data
-   of a moderate size goes in the header's frame, so that is all it takes.
+   that is small goes in the header's frame, so that is all it takes.
 2. A pair moves its messages at once if either rank has no other peer, or has more messages for a later call
    of the other. What remains, as in a ring, moves last as one batch.
 3. Before a batch, a rank with several peers tells each of them that it has stopped waiting for the others.
@@ -86,7 +86,7 @@ class _Transfer:
 
     def negotiate(self) -> list[Batch]:
         for pair in self.pairs.values():
-            pair.mailbox.send(pair.proposal.text % pair.serials, pair.inline, pair.proposal.inline)
+            pair.mailbox.send(pair.proposal.text % pair.serials, pair.inline)
         batches, last = [], []
         for pair in self.pairs.values():
             self.listen(pair)
@@ -95,7 +95,7 @@ class _Transfer:
                 if not (pair.sends or pair.recvs):
                     break
                 self.prepare(pair)
-                pair.mailbox.send(pair.proposal.text % pair.serials, pair.inline, pair.proposal.inline)
+                pair.mailbox.send(pair.proposal.text % pair.serials, pair.inline)
                 self.listen(pair)
             else:
                 last.append(pair)
@@ -128,8 +128,9 @@ class _Transfer:
             mailbox.finish(self.deadline)  # the peer needs all of this rank's frame to reach the same verdict
             raise self.refusal(pair.peer, reason)
         for incoming, offer, serial in zip(pair.recvs, terms.theirs.offers, serials, strict=False):
-            incoming.offer, incoming.answered = offer, serial
-            incoming.tensors = mailbox.read(offer.specs) if inline else payload.allocate(channel, offer)
+            incoming.offer, incoming.answered, incoming.tensors = offer, serial, payload.allocate(channel, offer)
+            if inline:
+                mailbox.read(incoming.tensors)
         mailbox.reopen()
 
     def commit(self, pairs: list[_Pair]) -> Batch:

@@ -16,7 +16,6 @@ from torch import Tensor
 from gradlight.comm import tree
 from gradlight.comm.errors import Call
 
-HOST = torch.device("cpu")
 MAX_HEADER_BYTES = 1 << 20
 MAX_DIMS = 64
 _DTYPES = {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype) and ".q" not in str(d)}
@@ -37,10 +36,6 @@ class Spec(NamedTuple):
 
     def allocate(self, device: torch.device) -> Tensor:
         return torch.empty(self.shape, dtype=_DTYPES[self.dtype], device=device)
-
-    def over(self, storage: torch.UntypedStorage) -> Tensor:
-        """A tensor whose memory is this, on the host. It is no view, so it can be changed in place like any other."""
-        return torch.empty(0, dtype=_DTYPES[self.dtype], device=HOST).set_(storage, 0, self.shape)  # type: ignore[call-overload,no-any-return,unused-ignore]
 
 
 @remembered

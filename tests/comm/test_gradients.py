@@ -40,13 +40,13 @@ def test_random_programs_cannot_deadlock_nccl(size):
 
 
 def _run_otherwise(rank, seeds, inline_bytes, fixed_bytes):
-    payload.MAX_INLINE_BYTES, mailbox.FIXED_BYTES, mailbox.LEAST_FOR_A_LANE = inline_bytes, fixed_bytes, 1
+    payload.MAX_INLINE_BYTES, mailbox.FIXED_BYTES = inline_bytes, fixed_bytes
     return _echo(rank) and _run(rank, seeds)
 
 
 @pytest.mark.parametrize(("inline_bytes", "fixed_bytes"), [(1000, 0), (1 << 20, 512)], ids=["separate", "fixed frames"])
 @pytest.mark.slow
-def test_lanes_data_outside_a_frame_and_frames_of_a_fixed_length_give_the_same(inline_bytes, fixed_bytes):
+def test_data_outside_a_frame_and_frames_of_a_fixed_length_give_the_same(inline_bytes, fixed_bytes):
     programs.assert_match(range(12), on_ranks(3, _run_otherwise, range(12), inline_bytes, fixed_bytes))
 
 

@@ -130,8 +130,8 @@ def past_the_receivers_limit(rank, scope, x):
 def pass_on_claiming(rank, x, shape):
     """The header gives another shape than the tensor's."""
 
-    def send(self, header, *data, real=mailbox.Mailbox.send):
-        real(self, header.replace(f"[{len(x)}]".encode(), shape.encode()), *data)
+    def send(self, header, tensors, real=mailbox.Mailbox.send):
+        real(self, header.replace(f"[{len(x)}]".encode(), shape.encode()), tensors)
 
     with mock.patch.object(mailbox.Mailbox, "send", send):
         pass_on(rank, x)
@@ -161,7 +161,7 @@ def another_version(rank, scope, x):
 @case(*["malformed: it claims 4294967... bytes"] * 2)
 def a_frame_that_claims_gigabytes(rank, scope, x):
     real = mailbox._PREFIX
-    prefix = mock.Mock(wraps=real, size=real.size, pack=lambda *fields: real.pack(*fields[:3], 2**32 - 1, 1))
+    prefix = mock.Mock(wraps=real, size=real.size, pack=lambda *fields: real.pack(*fields[:3], 2**32 - 1))
     with mock.patch.object(mailbox, "_PREFIX", prefix):
         pass_on(rank, x)
 

@@ -53,32 +53,7 @@ def _count(rank, sizes):
 @pytest.mark.skipif(bool(mailbox.FIXED_BYTES), reason="gloo's transport here needs frames of a fixed length")
 def test_a_call_is_one_message_each_way_and_no_round_trip_until_its_data_outgrows_a_frame():
     # Past a frame, each of the two tensors and each of their gradients is a message of its own.
-    assert on_ranks(2, _count, [1 << 10, 1 << 20, 3 << 20]) == [[(2, 0), (2, 0), (4, 2)]] * 2
-
-
-def _lanes(rank):
-    """More sizes repeat than get a lane. Each result is changed in place, and checked only at the end."""
-    host = channel_of(dist.group.WORLD, 60)._host = Counting(dist.group.WORLD)
-    sizes = [(1 << 16) + extra for extra in (0, 0, 0, 0, 1, 0, 1, 1, 1, 2, 2, 3, 3, 4, 4, 4, 0)]
-    kept, messages = [], []
-    for step, size in enumerate(sizes):
-        host.counts, host.call = Counter(), step + 1
-        x = (torch.arange(size) + step + rank).float().view(1, -1).requires_grad_()
-        with gl.cross_rank(timeout=60) as scope:
-            received = gl.ring_shift(x).mul_(2)
-            host.call += 0.5
-            scope.join(received.square().sum()).backward()
-        kept.append(((received.detach(), x.grad), (2 * (x.detach() + 1 - 2 * rank), 8 * x.detach())))
-        messages.append(host.counts["messages"])
-        assert step == 0 or not host.counts["round trips"]
-    for results, expected in kept:
-        torch.testing.assert_close(results, expected, rtol=0, atol=0)
-    return messages
-
-
-@pytest.mark.skipif(bool(mailbox.FIXED_BYTES), reason="gloo's transport here needs frames of a fixed length")
-def test_a_large_tensor_whose_size_repeats_travels_beside_its_header():
-    assert on_ranks(2, _lanes) == [[2, 4, 4, 4, 2, 4, 4, 4, 4, 2, 4, 2, 4, 2, 2, 2, 4]] * 2
+    assert on_ranks(2, _count, [1 << 10, 1 << 16, 1 << 20]) == [[(2, 0), (2, 0), (4, 2)]] * 2
 
 
 def _repeat(rank):
