@@ -20,7 +20,7 @@ from gradlight.recipes.language_model import LanguageModel
 from gradlight.train.program import CONF
 from tests.cli.program import ROOT, TINY, forked
 from tests.needs import need
-from tests.ranks import as_under_torchrun
+from tests.ranks import as_under_torchrun, on_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -58,15 +58,28 @@ def test_the_readmes_examples(tmp_path, monkeypatch):
         "optimizer": torch.optim.SGD(model.parameters()),
         "loader": torch.ones(2, 2),
     }
-    exec("\n".join(blocks(PAGES[0], "python")), namespace)
+    exec(blocks(PAGES[0], "python")[1], namespace)
     namespace["trainer"].fit(LanguageModel(), TextData())
     assert "tap_norm/blocks.3" in gl.read("lit") and "grad_norm/weight" in gl.read("logs/run")
 
 
+def _send_and_recv(rank):
+    torch.manual_seed(0)
+    x, encoder, decoder = torch.randn(3, 2), torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    (expected,) = torch.autograd.grad(decoder(encoder(x)).square().mean(), encoder.weight)
+    exec(blocks(PAGES[0], "python")[0], {"gl": gl, "x": x, "encoder": encoder, "decoder": decoder})
+    return rank == 1 or torch.equal(encoder.weight.grad, expected)
+
+
+def test_the_readmes_gradient_comes_back():
+    assert all(on_ranks(2, _send_and_recv))
+
+
 def test_the_readmes_report_is_real(tmp_path):
     status, output = forked("train", "experiment=diagnose", *TINY, "trainer.max_steps=3", f"hydra.run.dir={tmp_path}")
-    shown = re.findall(r"^(\w+): ", *blocks(PAGES[0], "text"), re.MULTILINE)
-    assert status == 0 and [finding.kind for finding in gl.findings(tmp_path)] == shown, output
+    assert status == 0, output
+    shown, said = *blocks(PAGES[0], "text"), forked("report", tmp_path)[1].replace(f"{ROOT}/", "")
+    assert shown.replace("0 to 49", "0 to 2") in said
 
 
 @pytest.mark.exhaustive

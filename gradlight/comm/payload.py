@@ -10,7 +10,7 @@ from gradlight.comm.messages import Incoming, Outgoing
 from gradlight.comm.wire import Offer, Spec
 
 # Data in a frame is copied at both ends. Past this size, that costs more than the round trip that it saves.
-MAX_INLINE_BYTES = 1 << 17
+MAX_INLINE_BYTES = 1 << 20
 
 
 def inline_bytes(offers: tuple[Offer, ...], direct_type: str | None) -> int:
