@@ -17,8 +17,8 @@ from gradlight.signals.signal import Step
 OPENING = """\
 # API
 
-Look up a name, an option or a command here. `make docs` generates this page from the docstrings, which `help(gl.watch)`
-and `gradlight COMMAND --help` also show.
+Look up a name or a command here. `make docs` generates this page from the docstrings, as `help` shows them.
+`gradlight COMMAND --help` lists a command's options, and `gl.__version__` is the version.
 
 These names, the [tags](monitoring.md#what-a-number-means), the config keys and the commands keep working in later
 releases. Submodules are private, except where a shipped config names one as a `_target_`."""
@@ -29,7 +29,7 @@ SECTIONS = {
     "Read a run": "report findings Finding read read_frame",
     "Measure": "tap Tap record summarize Summary:merge Signal:on_forward,on_gradient,before_update,after_update "
     "Step:optimizer,parameters,add",
-    "Check": "check_model check_gradients backward_graph "
+    "Prove and check": "check_model check_gradients backward_graph "
     "Check:on_batch,on_call,before_backward,on_step,judge,finding Call CheckStep:record RunData:last,all,require",
     "Change gradients": "rewrite straight_through gradient_scale State GradientRules include_dir "
     + " ".join(f"rules.{name}" for name in gl.rules.__all__),

@@ -114,7 +114,10 @@ class Clip(_Rule):
 
 
 class Replace(_Rule):
-    """Ignores the incoming gradient and gives `value`. Set `rule.value` before each backward, which uses it up."""
+    """Ignores the incoming gradient and gives `value`. Set `rule.value` before each backward, which uses it up.
+
+    The loss must still depend on the result, or backward never reaches it.
+    """
 
     def __init__(self) -> None:
         super().__init__(value=None)

@@ -97,9 +97,9 @@ class State(Movable):
     which are copied in for that. As a module's attribute it follows `.to()` and is saved in checkpoints. DDP
     leaves it alone, so each rank has its own.
 
-    So change a stored list through the `State`. A checkpoint holds rank 0's, less any value that `weights_only=True`
-    could not load. DataParallel's replicas share their attributes, so there keep a `State` for each device in a plain
-    dict.
+    Change a stored list through the `State`, as it holds a copy. A checkpoint holds rank 0's, less any value that
+    `weights_only=True` could not load. DataParallel's replicas share their attributes, so there keep a `State` for each
+    device in a plain dict.
     """
 
     def __init__(self, **initial: Any) -> None:

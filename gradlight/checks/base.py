@@ -59,7 +59,7 @@ class Probe:
         """After each torch call of the forward pass and the loss, and of what follows them up to the update."""
 
     def before_backward(self, step: CheckStep, loss: Tensor) -> None:
-        pass
+        """With the loss, just before its backward pass."""
 
     def after_backward(self, step: CheckStep) -> None:
         """Only for a pass that reached the optimizers' parameters."""
@@ -88,7 +88,8 @@ class Check(Probe):
 
     Its hooks run on every rank under `no_grad`, and must not change or keep a tensor. Set `calls = ["mse_loss"]` to
     hear only those calls. `judge` runs on rank 0, and needs no torch. If either raises, this check alone is switched
-    off. A finding that is not certain is withdrawn once `judge` has not given it for three check-ups.
+    off. A finding that is neither certain nor episodic is withdrawn once `judge` has not given it for three check-ups,
+    or at the end.
 
     Attributes:
         certain: whether a finding is a fact about the program, as opposed to a judgement of its curves.

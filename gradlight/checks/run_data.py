@@ -32,13 +32,11 @@ class RunData:
 
     Attributes:
         final: False while the run trains. A check should then hold back what a few more steps may clear up.
-        checkup_steps: of the check-ups that are judged. If the weights have become NaN for good, those from there on
-            are left out, as they show only its effects. `all_checkups` and `of_all` have them too.
-        sampled_steps: those that `grid` and `usual` cover.
-        own: the check's own records.
-        off: why each part of gradlight was switched off. `left_out` says which steps could not be measured.
     """
 
+    # `checkup_steps` leaves out those after the weights have become NaN for good, which show only its effects.
+    # `all_checkups` and `of_all` have them too. `sampled_steps` are those that `grid` and `usual` cover. `own` has the
+    # check's records, `off` why each part was switched off, and `left_out` the steps that were not measured.
     def __init__(self, gradients: Gradients, final: bool) -> None:
         self.gradients, self.final = gradients, final
         self.all_checkups = gradients.run.checkups()
@@ -68,7 +66,7 @@ class RunData:
         return view
 
     def last(self, name: str) -> Record | None:
-        """The check's latest record of this name."""
+        """The latest record of this name, or None. It has `step`, `name`, `layer`, `value`, `file` and `line`."""
         return self.own.last(name)
 
     def all(self, name: str) -> list[Record]:

@@ -15,6 +15,7 @@ Resuming:
 - An `IterableDataset` needs a `state_dict`, as torchdata's `StatefulDataLoader` gives. That restores the order, but not
   the augmentation. A loader with no length loses the batch that Lightning had fetched ahead.
 - A validation that was cut short is not run again, nor is `on_train_epoch_start` in mid-epoch.
+- In the same folder, `ckpt_path` takes the run back to that checkpoint.
 - In a new folder with `ckpt_path`, the optimizer takes new options and keeps its state, and a new schedule is advanced
   to the checkpoint's step. `ReduceLROnPlateau` and manual optimization keep the old options. Another optimizer is
   refused.

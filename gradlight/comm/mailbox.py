@@ -20,7 +20,7 @@ from torch import Tensor
 
 from gradlight.comm.errors import PeerFailure
 
-MAX_FRAME_BYTES = 2 << 20  # only the pages that frames have reached take memory
+MAX_FRAME_BYTES = 3 << 20  # only the pages that frames have reached take memory
 _PREFIX = struct.Struct("<4sIII")  # magic, version, length of the header, length of the data
 _MAGIC, _VERSION = b"grdl", 3
 

@@ -31,7 +31,7 @@ def recv(src: int, *, grad_to: int | None = None) -> Any:
 
 
 def exchange(send: Iterable[tuple[Any, int]] = (), recv: Iterable[int] = ()) -> tuple[Any, ...]:
-    """Sends each (value, rank) of `send` while it receives one value from each rank of `recv`.
+    """Sends each (value, rank) of `send` and returns a tuple with one value from each rank of `recv`.
 
     The others may answer with separate calls. It then serves them in the order listed, sends first, so a rank that is
     listed earlier must not wait for one that is listed later.

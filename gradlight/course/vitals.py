@@ -91,7 +91,7 @@ class Vitals(NamedTuple):
     highest: float = math.nan
     others: float = math.nan
     others_inputs: float = math.nan
-    bad_inputs: bool = False  # whether the batch's largest tensor has NaN or Inf, on any rank
+    bad_inputs: bool = False  # whether the norm of the batch's largest tensor is not finite, on any rank
 
     @property
     def worst(self) -> float:

@@ -20,7 +20,7 @@ class History(NamedTuple):
 
 
 def packed(rows: list[tuple[int, float, float]], nan_inputs: Sequence[int] = ()) -> dict[str, Any]:
-    """`nan_inputs` are the steps whose batch held NaN or Inf."""
+    """`nan_inputs` are the steps whose batch had no finite norm."""
     with np.errstate(over="ignore"):
         note = {"rows": base64.b64encode(np.array(rows, ROW).tobytes()).decode()}
     return note | ({"nan_inputs": nan_inputs} if nan_inputs else {})

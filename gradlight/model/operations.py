@@ -41,13 +41,10 @@ class Call:
     """One call of a torch function or of a tensor's method, just after it has returned.
 
     Attributes:
+        function, args, kwargs, result: the call's own.
         name: the function's, with no underscores around it: `relu` for `x.relu_()` too. Reading `x.data` is `data`.
         module: the innermost of the model's that is running, or None. `layer` is its name, and empty for the root.
         trained: whether an argument needs a gradient, in a pass that will have one.
-        kind: for the functions that several checks look at, such as `layer` or `loss`. Otherwise it is empty.
-        last_layer: the last linear layer, convolution or the like before this call.
-        last_kind: that of the last call before this one that had a kind.
-        op: at a check-up, its first result in the graph of the update's calls.
     """
 
     function: Callable[..., Any]
@@ -58,11 +55,11 @@ class Call:
     module: nn.Module | None
     layer: str
     trained: bool
-    kind: str
-    last_layer: Layer | None
-    last_kind: str
+    kind: str  # for the functions that several checks look at, such as `layer` or `loss`
+    last_layer: Layer | None  # the last linear layer, convolution or the like before this call
+    last_kind: str  # that of the last call before this one that had a kind
     frame: FrameType  # one below the hooks, which may themselves be the user's code
-    op: Op | None = None
+    op: Op | None = None  # at a check-up, its first result in the graph of the update's calls
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         """However it was passed."""

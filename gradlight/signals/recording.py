@@ -27,15 +27,15 @@ class CheckStep:
     """An update that is a check-up.
 
     Attributes:
-        model, layout: the run's. `context` leads to the rest of it.
-        moment: whether the hook runs in a `pass`, at an optimizer's `step`, or `between` two check-ups.
+        model: the run's.
+        name_of: a function that gives a parameter's name.
     """
 
     def __init__(self, context: Context, source: str) -> None:
         self.context, self._source = context, source
         self.model, self.layout = context.engine.loop.model, context.engine.loop.layout
         self.name_of = context.engine.name_of
-        self.moment = "pass"
+        self.moment = "pass"  # the hook runs in a `pass`, at an optimizer's `step`, or `between` two check-ups
 
     @property
     def number(self) -> int:

@@ -40,7 +40,7 @@ class Summary:
     """Statistics of a tensor, or of several laid end to end.
 
     `count` is all elements; `zeros` and `nonfinite` are counts. The rest describe the finite elements, and
-    are 0 when there are none. `std` is the population's.
+    are 0 when there are none. `norm` is the L2 norm, and `std` is the population's.
 
     They are within 1e-5 of float64. `histogram`, if asked for, has `counts` and `edges`.
     """

@@ -110,11 +110,13 @@ def _by_origin(run: RunData, when: list[int], incidents: list[dict[str, Any]]) -
 
 
 def _nan_inputs(run: RunData) -> set[int]:
-    """A model that has once made a finite loss of such a batch handles missing values, so batches are not blamed."""
+    """A model that has once taken a good step on such a batch handles missing values, so batches are not blamed."""
     notes, (steps, losses, _) = run.gradients.run.notes(tags.HISTORY, replaced=False), run.gradients.history
     batches = {step for _, note in notes for step in note.get("nan_inputs", ())}
+    bad = [*_bad_steps(run), *(each["step"] for each in run.incidents if each["kind"] != "spike")]
+    is_handled = not batches.isdisjoint(np.setdiff1d(steps[np.isfinite(losses)], bad).tolist())
     in_first_layer = {each.step for each in run.of_all("inputs").all("rms") if math.isnan(each.value)}
-    return in_first_layer | (batches if batches.isdisjoint(steps[np.isfinite(losses)].tolist()) else set())
+    return in_first_layer | (set() if is_handled else batches)
 
 
 def _operation(run: RunData, step: int, subject: str) -> tuple[str, Record] | None:
@@ -199,7 +201,7 @@ def _origin(run: RunData, step: int, incident: dict[str, Any] | None) -> tuple[s
         return "The loss has", inputs, f"It was already in the input of {listed(inputs)}."
     if step in _nan_inputs(run):
         first = run.of_all("inputs").layers[:1]
-        return "The loss has", first, "It was already in the batch."
+        return "The loss has", first, "It was already in the batch, unless that has a value above 1e19."
     # If the loss has it, so does every gradient, and none of them is to blame.
     if kind == "nonfinite_loss" or step in _bad_losses(run) or not math.isfinite(_by_step(run, tags.LOSS).get(step, 0)):
         if outputs := spoiled("outputs", "size")[:1]:
