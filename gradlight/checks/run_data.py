@@ -104,7 +104,7 @@ class RunData:
         self.require(FORWARD not in self.off, "it could not be measured")
         for reason in hidden.values():
             parts = listed([name or "the model" for name in hidden if hidden[name] == reason])
-            self.require(reason != "nothing", "no forward pass was seen")
+            self.require(reason != "nothing", "no check-up that can be judged saw a forward pass")
             raise NotChecked(f"{reason} hides what runs inside {parts}")
 
     # Facts of the run

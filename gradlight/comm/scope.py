@@ -77,7 +77,8 @@ def peer_of(scope: Scope, op: str, role: str, value: Any) -> int:
     if peer == scope.rank:
         raise ValueError(f"{where} is this rank itself. Use the tensor directly.")
     if isinstance(value, bool) or not 0 <= peer < scope.size:
-        raise ValueError(f"{where} is not in the group, whose ranks are 0 to {scope.size - 1}.")
+        advice = "" if dist.is_initialized() else " Call torch.distributed.init_process_group first."
+        raise ValueError(f"{where} is not in the group, whose ranks are 0 to {scope.size - 1}.{advice}")
     return peer
 
 

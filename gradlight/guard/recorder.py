@@ -106,7 +106,8 @@ class Recorder:
                 self.folder.write(incident, plan, dict(enumerate(content for content, _ in parts)), stages)
             if not plan["frozen_weights"]:
                 notes.append(f"The {'frozen ' if plan['weights'] else ''}weights were left out.")
-        return incident, [*notes, f"To find its origin: {self._replay_call(str(incident.path))}"]
+        call = self._replay_call(incident, case)
+        return incident, [*notes, *([f"To find its origin: {call}"] if call else [])]
 
     def _share(self, case: Case, recent: RecentNorms, snapshots: list[Snapshot]) -> _Share:
         model, evidence, weight_bytes = self._loop.model, case.evidence, None
@@ -179,15 +180,18 @@ class Recorder:
         batches = [[tensor.device for tensor in tensors_in(kept["batch"])] for kept in case.evidence.batches]
         return {"device": self._loop.device, "weight_devices": weights, "batch_devices": batches}
 
-    def _replay_call(self, path: str) -> str:
-        """The command can rebuild a model only from train.py's config."""
+    def _replay_call(self, incident: Incident, case: Case) -> str | None:
+        """None without a batch to replay. The command can rebuild a model only from train.py's config."""
+        if incident.path is None or not case.evidence.batches:
+            return None
+        path = str(incident.path)
         return f"gradlight replay {shlex.quote(path)}" if "config" in self._facts else self._loop.replay_call(path)
 
     def _announce(self, incident: Incident, case: Case, text: str) -> None:
         # TensorBoard keeps only a sample of each tag's entries, so every incident has a tag of its own.
         entry = encoding.text(f"incidents/step_{incident.step}_{incident.kind}", f"<p>{html.escape(text)}</p>", "text")
         path = incident.path and str(incident.path)
-        content = dataclasses.asdict(incident) | {"path": path, "replay": path and self._replay_call(path)}
+        content = dataclasses.asdict(incident) | {"path": path, "replay": self._replay_call(incident, case)}
         if case.verdict.usual and not case.verdict.of_loss:
             content |= {"norm": case.verdict.norm, "usual_norm": case.verdict.usual}
         self._engine.events.write(encoding.event(incident.step, entry + encoding.note(tags.INCIDENT, content)))

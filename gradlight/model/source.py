@@ -81,7 +81,14 @@ def definition_of(function: Callable[..., Any]) -> Place | None:
 @functools.lru_cache(maxsize=4096)
 def _place(code: CodeType, file: str, line: int) -> Place:
     """The text is read once for each code object, as the file may be edited while the run goes on."""
-    return Place(file, line, linecache.getline(file, line).strip()[:200])
+    return Place(_cell(file) or file, line, linecache.getline(file, line).strip()[:200])
+
+
+def _cell(file: str) -> str | None:
+    """IPython's name for the cell that it compiled as this file, such as `Cell In[3]`."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name_of = shell and getattr(shell.compile, "format_code_name", None)  # IPython 7 has the number in the file's name
+    return " ".join(name_of(file) or ()) if name_of else None
 
 
 def note_where_things_are_built() -> None:

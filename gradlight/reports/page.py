@@ -44,6 +44,9 @@ def page(snapshot: Snapshot, text: str, most_bytes: int) -> str:
     views, name = snapshot.views, posixpath.basename(snapshot.run.folder.rstrip("/")) or snapshot.run.folder
     overview = _shortened(snapshot.overview)
     stored: dict[str, Any] = {"run": name, "overview": overview, "start": dict.fromkeys(_CHOICES)}
+    for first in overview["findings"][:1]:  # it opens as after a click on that card
+        choices = first["place"] | {"open": ":".join([first["kind"], *first["layers"][:1]])}
+        stored["start"] |= {name: str(value) for name, value in choices.items() if value is not None}
     parts = {"title": html.escape(name), "style": (_STATIC / "style.css").read_text("utf-8"), "code": _code()}
     parts["text"] = html.escape(text[: most_bytes // 50])
     room = most_bytes - len(_PAGE.format(stored=_json(stored), **parts).encode(errors="backslashreplace")) - 20_000

@@ -120,9 +120,11 @@ def _verdict(gradients: Gradients, diagnosis: Diagnosis, console: Console) -> No
     for entry in diagnosis.withdrawn:
         console.print(Text(entry.withdrawal, "dim"), soft_wrap=True)
     for incident in gradients.incidents:
-        if incident["earlier"] or incident["kind"] in ("exception", "divergence"):
-            label = "From an earlier attempt" if incident["earlier"] else "Incident"
-            console.print(Text(printable(f"{label}: {incident['message']}")), soft_wrap=True)
+        if not incident["earlier"] and incident["kind"] in ("exception", "divergence"):
+            console.print(Text(printable(f"Incident: {incident['message']}")), soft_wrap=True)
+    if earlier := [incident for incident in gradients.incidents if incident["earlier"]]:
+        more = f" ({len(earlier) - 1} more followed)" if len(earlier) > 1 else ""
+        console.print(Text(printable(f"From an earlier attempt: {earlier[0]['message']}{more}"), "dim"), soft_wrap=True)
     if kind := gradients.stopped_for:
         console.print(Text(printable(f"stop_on ended the run, for {kind}.")))
     for sentence in gradients.run.damage:
@@ -141,7 +143,7 @@ def _coverage(diagnosis: Diagnosis, console: Console, verbose: bool) -> None:
         reason, kinds = max(reasons.items(), key=lambda item: (item[0].startswith(FAILED), len(item[1])))
         lines = [f"Not checked: {listed(kinds)}, because {reason}."]
         if others := len(diagnosis.not_checked) - len(kinds):
-            lines.append(f"Nor were {others} more. The option `--verbose`, or `verbose=True`, says which and why.")
+            lines.append(f"Nor were {others} more. A report with `--verbose` or `verbose=True` says which, and why.")
     for line in lines:
         console.print(Text(printable(line), "dim"), soft_wrap=True)
 

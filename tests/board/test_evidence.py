@@ -242,5 +242,5 @@ def test_a_notebooks_cell_shows_the_findings_the_loss_and_the_map(browser, tmp_p
         assert html.unescape(bundle["text/html"]).count("</script>") == 2
         (tmp_path / "cell.html").write_text(f"<meta charset=utf-8>{bundle['text/html']}", "utf-8")
         with contextlib.closing(Page(browser, (tmp_path / "cell.html").as_uri(), framed=True)) as page:
-            expect(page("#findings")).to_contain_text("already in")
+            expect(page(".open .source")).to_contain_text("functional.cross_entropy(net(")
             assert page.text("loss") and page.pixels(PINK) > 200

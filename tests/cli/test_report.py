@@ -6,6 +6,7 @@ from torch import nn
 
 import gradlight as gl
 from gradlight.events.gradients import blocks_of
+from tests.ranks import on_ranks
 
 
 @pytest.fixture
@@ -75,3 +76,30 @@ def test_a_page_stays_small_whatever_the_evidence(tmp_path):
         optimizer.step()
     page = gl.report(run, show=False).html()
     assert "wordy" in page and len(page) < 2_000_000
+
+
+def _in_a_notebook(rank, folder):
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell = InteractiveShell.instance(user_ns={"torch": torch, "gl": gl, "folder": folder})
+    shell.run_cell("model = torch.nn.Linear(4, 1); sgd = torch.optim.SGD(model.parameters())", store_history=True)
+    loop = "with gl.watch(model, sgd, folder):\n for x in torch.randn(5, 4):\n  model(x).sum().backward(); sgd.step()"
+    shell.run_cell(loop, store_history=True).raise_error()
+    return str(gl.findings(folder)[0].place)
+
+
+def test_a_finding_in_a_notebook_names_its_cell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    [place] = on_ranks(1, _in_a_notebook, tmp_path / "run", backend=None)
+    assert place == "Cell In[2]:3: model(x).sum().backward(); sgd.step()"
+
+
+def test_the_replay_that_a_finding_suggests_has_a_batch(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters())
+    with gl.watch(model, optimizer, tmp_path, guard=True) as run:
+        for forward in (model[0], model):  # a call of a part shows no batch
+            optimizer.zero_grad()
+            (forward(torch.ones(4)).sum() * torch.nan).backward()
+            optimizer.step()
+    assert len(run.incidents) == 2 and str(run.incidents[1].path) in run.findings[0].remedy

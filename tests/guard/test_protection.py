@@ -179,7 +179,11 @@ def test_batches_that_no_step_follows_are_not_hoarded(train, backward):
 
 def test_the_advice_is_a_call_that_works(train, loop, caplog):
     run = train(mlp(), data(bad=[1]))
-    call = caplog.text.partition("To find its origin: ")[2].splitlines()[0].replace("lambda model, batch: loss", "step")
+    call = (
+        caplog.text.partition("To find its origin: ")[2]
+        .splitlines()[0]
+        .replace("lambda model, batch: YOUR_LOSS", "step")
+    )
     assert eval(call, {"gl": gl, "module": run.model, "model": run.model, "step": run.step}).reproduced
 
 

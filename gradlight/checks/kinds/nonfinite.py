@@ -68,13 +68,14 @@ class Nonfinite(Check):
 
     def _finding(self, run: RunData, origin: str, when: list[int], incidents: list[dict[str, Any]]) -> Finding:
         subject, layers, where = _origin(run, when[0], next((i for i in incidents if i["step"] == when[0]), None))
-        what = f"{subject} NaN or Inf {at_steps(when)}. {where}".strip()
+        at_least = ", at least" if len(_bad_losses(run)) > MOST_STEPS and len(when) > 1 else ""
+        what = f"{subject} NaN or Inf {at_steps(when)}{at_least}. {where}".strip()
         replicas = run.at(when[0], "replicas", "norm")
         if 0 < len(sick := [name for name, norm in replicas.items() if not math.isfinite(norm)]) < len(replicas):
             what += f" Only replica {listed(sick)} had it before all-reduce."
         remedy = (
             replay_hint(incidents)
-            or "Turn the guard on (gl.GradientGuard) to skip such steps and to find their origin."
+            or "Turn the guard on (--guard, guard=True or gl.GradientGuard) to skip such steps and find their origin."
         )
         at = run.called_at(layers[0]) if layers and subject == "The loss has" else None
         if origin == "input":
@@ -139,13 +140,17 @@ def _operation(run: RunData, step: int, subject: str) -> tuple[str, Record] | No
     likely = [each for each in hazards.all("unguarded") if each.value[0] in _IN_BACKWARD or not forward_was_fine]
     if not (first := min(likely, key=lambda each: list(_HAZARDS).index(each.value[0]), default=None)):
         return None
-    return f"That pass was not observed. The likeliest source is {first.value[1]} {_HAZARDS[first.value[0]][0]}.", first
+    return (
+        f"That step's operations were not observed. The likeliest source is {first.value[1]} {_HAZARDS[first.value[0]][0]}.",
+        first,
+    )
 
 
 def replay_hint(incidents: list[dict[str, Any]]) -> str | None:
     for incident in incidents:
-        if path := incident["path"]:  # version 1 of the note does not have the call
-            call = incident.get("replay") or f"gradlight replay {path}, or gl.replay under your own Trainer"
+        # Version 1 of the note does not have the call.
+        call = incident.get("replay", f"gradlight replay {incident['path']}, or gl.replay under your own Trainer")
+        if incident["path"] and call:
             return f"Find its origin with: {call}"
     return None
 

@@ -142,7 +142,7 @@ class PlainLoop(Loop):
         return {name: value for name, value in facts.items() if type(value) in (int, float, str)}
 
     def replay_call(self, path: str) -> str:
-        return f"gl.replay({path!r}, model, step=lambda model, batch: loss)"
+        return f"gl.replay({path!r}, model, step=lambda model, batch: YOUR_LOSS)"
 
     def stop(self, reason: str | FindingStop) -> None:
         if isinstance(reason, FindingStop):

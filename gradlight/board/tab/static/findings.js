@@ -106,9 +106,10 @@ export function differencePanel({ same, step, layer, cause, message, caveat, pla
 export function findingsPanels(overview, title, cards) {
   const { findings, incidents, damage, withdrawn } = overview;
   const found = findings.length ? findings.map((finding) => findingCard(finding, findings, cards)) : [verdict(overview)];
+  const heading = count(incidents.length, "incident") + (incidents.every((each) => each.earlier) ? " of earlier attempts" : "");
   return [
     section("findings", title, ...found, ...[...withdrawn, ...damage].map((sentence) => note(sentence)), ...coverage(overview)),
     incidents.length > 0 &&
-      section("incidents", count(incidents.length, "incident"), ...incidents.map((each) => incidentCard(each, cards))),
+      section("incidents", heading, ...incidents.map((each) => incidentCard(each, cards))),
   ];
 }
