@@ -140,10 +140,8 @@ def _operation(run: RunData, step: int, subject: str) -> tuple[str, Record] | No
     likely = [each for each in hazards.all("unguarded") if each.value[0] in _IN_BACKWARD or not forward_was_fine]
     if not (first := min(likely, key=lambda each: list(_HAZARDS).index(each.value[0]), default=None)):
         return None
-    return (
-        f"That step's operations were not observed. The likeliest source is {first.value[1]} {_HAZARDS[first.value[0]][0]}.",
-        first,
-    )
+    source = f"{first.value[1]} {_HAZARDS[first.value[0]][0]}"
+    return f"That step's operations were not observed. The likeliest source is {source}.", first
 
 
 def replay_hint(incidents: list[dict[str, Any]]) -> str | None:
