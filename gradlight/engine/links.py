@@ -24,6 +24,7 @@ from gradlight.engine._compat import default_store, store_host
 
 GONE = "gone"  # the kind of every connection's last message
 _POLL_SECONDS, _CONNECT_SECONDS = 0.02, 10.0
+_GOODBYE_SECONDS = 3.0  # for which a rank that closes at once still tries to reach rank 0, which would else wait for it
 
 
 def our_store() -> dist.Store:
@@ -64,6 +65,7 @@ class Links:
         self._sockets: list[socket.socket] = []  # all that a thread may be waiting on
         self._unsent: list[bytes] = []  # until rank 0 is reached
         self._lock, self._closed, self._threads = threading.RLock(), threading.Event(), list[threading.Thread]()
+        self._linked = threading.Event()
         _open.add(self)
         if rank:
             self._start(self._connect)
@@ -90,6 +92,8 @@ class Links:
 
     def close(self, linger: float = 0) -> None:
         """With `linger`, it waits that long for rank 0 to close, and then goes on listening to it in the background."""
+        if not self.connected:
+            self._linked.wait(_GOODBYE_SECONDS)
         for thread in self._threads if linger else ():
             thread.join(linger)
         if linger and self.connected and self._threads[0].is_alive():
@@ -160,6 +164,7 @@ class Links:
                 for data in self._unsent:
                     link.send(data)
                 self._links[rank], self._unsent = link, []
+            self._linked.set()
             while True:
                 self._receive(rank, pickle.loads(link.connection.recv_bytes()))
         if rank is not None:

@@ -1,5 +1,8 @@
 """The report in a terminal, and from Python."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -103,3 +106,18 @@ def test_the_replay_that_a_finding_suggests_has_a_batch(tmp_path):
             (forward(torch.ones(4)).sum() * torch.nan).backward()
             optimizer.step()
     assert len(run.incidents) == 2 and str(run.incidents[1].path) in run.findings[0].remedy
+
+
+@pytest.mark.slow
+def test_watching_and_reporting_draw_none_of_pythons_random_numbers(tmp_path):
+    code = """if True:
+        import random, sys, torch, gradlight as gl
+        model = torch.nn.Linear(4, 1)
+        optimizer, state = torch.optim.SGD(model.parameters()), random.getstate()
+        with gl.watch(model, optimizer, sys.argv[1]) as run:
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+        gl.report(run).html()
+        assert random.getstate() == state
+    """
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)

@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import gradlight as gl
-from gradlight.engine import engine, peers
+from gradlight.engine import engine, links, peers
 from gradlight.monitor import publisher
 from tests.integrations.checks import diagnosis
 from tests.ranks import on_ranks
@@ -351,3 +351,19 @@ with gl.watch(model, optimizer, sys.argv[1], guard=True) as run:
     done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, timeout=120)
     assert done.returncode == -9 and "forked process are neither measured nor guarded" in done.stderr, done.stderr
     assert gl.read(tmp_path)["own"][0].tolist() == list(range(69))
+
+
+def _leaving_before_it_has_connected(rank):
+    connect = links.Links._connect
+    links.Links._connect = lambda self: (time.sleep(0.5), connect(self))
+    own = peers.Peers("brief", rank, 2)
+    if rank == 0:
+        with pytest.raises(peers.PeerFailed, match="rank 1 is no longer watched"):
+            own.gather("guard", 0, None)
+    own.close()
+    dist.barrier()
+    return True
+
+
+def test_a_rank_that_leaves_at_once_still_says_so():
+    assert all(on_ranks(2, _leaving_before_it_has_connected, deadline=30))
