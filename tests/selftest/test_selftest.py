@@ -65,6 +65,7 @@ def _wrong_kernel(rank):
 
     sound, cpu.run = cpu.run, functools.wraps(cpu.run)(wrong)
     serving.fast_kernel.cache_clear()
+    serving.best_kernel(CPU, torch.float32)  # or the worker that follows a failure would start on the portable one
     only(["kernel float32", "train 32-true"])
 
 
