@@ -239,6 +239,12 @@ def tag(view: str, statistic: str, name: str) -> str:
     return f"{_FAMILIES.get(view, view)}_{statistic}/{name}"
 
 
+def peak_places(sizes: Any, most: int) -> Steps:
+    """The place of the largest size in each of at most so many equal stretches. NaN counts as the largest."""
+    parts = np.array_split(np.arange(len(sizes)), min(len(sizes), most)) if len(sizes) else []
+    return np.array([part[sizes[part].argmax()] for part in parts], np.int64)
+
+
 def thinned(steps: Steps, most: int) -> Steps:
     """At most that many, evenly spread, with the first and the last."""
     return steps if len(steps) <= most else steps[np.linspace(0, len(steps) - 1, most).astype(np.int64)]

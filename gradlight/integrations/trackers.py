@@ -9,10 +9,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from gradlight.engine.engine import Engine
 from gradlight.engine.safety import strict
+from gradlight.events.gradients import peak_places
 from gradlight.events.text import describe
 from gradlight.integrations.mlflow_names import MlflowNames
 from gradlight.monitor.step_record import StepRecord
@@ -57,8 +56,7 @@ class Wandb(Tracker):
         rows = [[getattr(finding, column) for column in _COLUMNS] for finding in report.findings]
         media = {"findings": wandb.Table(_COLUMNS, rows), "report": wandb.Html(report.html(), inject=False)}
         for tag, (steps, values) in report.gradients.run.curves("overview/").items():
-            pieces = np.array_split(np.arange(len(steps)), min(len(steps), _MOST_POINTS))
-            peaks = [[int(steps[at]), float(values[at])] for at in (each[values[each].argmax()] for each in pieces)]
+            peaks = [[int(steps[at]), float(values[at])] for at in peak_places(values, _MOST_POINTS)]
             name = tag.removeprefix("overview/")
             media[name] = wandb.plot.line(wandb.Table(["step", name], peaks), "step", name, title=tag)
         self._run.log({f"gradlight/{name}": each for name, each in media.items()}, commit=False)

@@ -84,9 +84,14 @@ def _place(code: CodeType, file: str, line: int) -> Place:
     return Place(_cell(file) or file, line, linecache.getline(file, line).strip()[:200])
 
 
+def ipython_shell() -> Any:
+    """The one that runs this code, or None. IPython is never imported for it."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
 def _cell(file: str) -> str | None:
     """IPython's name for the cell that it compiled as this file, such as `Cell In[3]`."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = ipython_shell()
     name_of = shell and getattr(shell.compile, "format_code_name", None)  # IPython 7 has the number in the file's name
     return " ".join(name_of(file) or ()) if name_of else None
 

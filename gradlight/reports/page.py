@@ -72,7 +72,7 @@ def page(snapshot: Snapshot, text: str, most_bytes: int) -> str:
 
 
 def _by_importance(views: Views, places: list[dict[str, Any]]) -> list[tuple[str, str]]:
-    """The page opens on the first."""
+    """A page with no finding opens on the first."""
     everything = [(view, statistic) for view, statistics in views.statistics.items() for statistic in statistics]
     proofs = [(place["view"], place["statistic"]) for place in places]
     beside = [each for each in everything if each[0].startswith("checkup") and each[0] in dict(proofs)]

@@ -3,7 +3,6 @@
 import html
 import io
 import os
-import sys
 from collections.abc import Sequence
 
 import fsspec
@@ -13,6 +12,7 @@ from gradlight.checks.judging import diagnose, stored_kinds
 from gradlight.checks.registry import known_kinds
 from gradlight.events.gradients import Gradients
 from gradlight.events.reader import Run
+from gradlight.model.source import ipython_shell
 from gradlight.reports import terminal
 
 FILE_BYTES, CELL_BYTES = 1_900_000, 600_000
@@ -89,7 +89,6 @@ def report(
         show: whether to print it.
     """
     made = Report(run, ignore, verbose)
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if show and not hasattr(shell, "kernel"):
+    if show and not hasattr(ipython_shell(), "kernel"):
         made.show()
     return made

@@ -25,8 +25,9 @@ def _trend(steps: Any, known: Any, values: Any, bars: str) -> str:
     """Each character stands for as many steps. It is the largest of their values, so a spike shows, or else the last
     before them. The scale is logarithmic, and a decade at least."""
     width = min(TREND_WIDTH, steps[-1] - steps[0] + 1, max(len(steps), 1) * 2 - 1)
-    bounds = steps[known | (values != MISSING)].searchsorted(np.linspace(steps[0], steps[-1] + 1, width + 1))
-    values = values[known | (values != MISSING)]
+    shown = known | (values != MISSING)
+    bounds = steps[shown].searchsorted(np.linspace(steps[0], steps[-1] + 1, width + 1))
+    values = values[shown]
     parts = (values[max(min(first, end - 1), 0) : end] for first, end in itertools.pairwise(bounds))
     peaks = [float(part.max(initial=MISSING)) for part in parts]
     logs = [math.log10(peak) for peak in peaks if 0 < peak < math.inf]

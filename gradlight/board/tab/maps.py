@@ -12,7 +12,7 @@ import numpy as np
 
 from gradlight.board.tab import histograms, meanings
 from gradlight.board.tab.views import Views, nearest_row
-from gradlight.events.gradients import Grid, merged_order
+from gradlight.events.gradients import Grid, merged_order, peak_places
 from gradlight.events.reader import MISSING, Curve, Steps
 
 MOST_COLUMNS, MOST_LOSSES = 2000, 400
@@ -127,8 +127,7 @@ class Map:
         for run, shift in zip(self._runs, self._shifts, strict=True):
             steps, values = run.curves["loss"]
             shown = np.flatnonzero((steps + shift >= self._zoom[0]) & (steps + shift <= self._zoom[1]))
-            parts = np.array_split(shown, min(len(shown), MOST_LOSSES)) if len(shown) else []
-            peaks = np.array([part[np.abs(values[part]).argmax()] for part in parts], np.int64)
+            peaks = shown[peak_places(np.abs(values[shown]), MOST_LOSSES)]
             found.append({"steps": (steps[peaks] + shift).tolist(), "values": _packed(values[peaks])})
         return found
 
